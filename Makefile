@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+RUN_PACKAGES = torch numpy safetensors tokenizers huggingface_hub jinja2 tqdm matplotlib pillow pyarrow
+
+.PHONY: run test lint parity mutants bench bench-growth bench-ranks bench-data bench-audit seeds variants
+
+run: $(VENV)/.run  ## train; flags go in ARGS="..."
+	$(BIN)/python grpo.py $(ARGS)
+
+test: $(VENV)/.test  ## offline
+	$(BIN)/python -m pytest -q -n 2 --ignore tests/parity $(ARGS)
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+parity: $(VENV)/.parity  ## against transformers, TRL and peft; downloads three small models
+	$(BIN)/python -m pytest -q tests/parity $(ARGS)
+
+mutants: $(VENV)/.test  ## plant known faults in a copy of the source; each must fail a test
+	$(BIN)/python tests/mutants.py $(ARGS)
+
+bench: $(VENV)/.parity  ## speed and memory beside TRL
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-growth bench-ranks bench-data bench-audit: bench-%: $(VENV)/.test
+	$(BIN)/python -m benchmarks.$* $(ARGS)
+
+seeds variants: $(VENV)/.run  ## the sort task on five seeds: its recipe, or each loss type
+	$(BIN)/python -m benchmarks.learning $@ $(ARGS)
+
+$(VENV)/.run: constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q -c constraints.txt $(RUN_PACKAGES)
+	touch $@
+
+$(VENV)/.test: $(VENV)/.run
+	$(BIN)/python -m pip install -q -c constraints.txt pytest pytest-xdist hypothesis hatchling editables ruff mypy types-tqdm
+	touch $@
+
+$(VENV)/.parity: $(VENV)/.test
+	$(BIN)/python -m pip install -q -c constraints.txt transformers trl peft
+	touch $@

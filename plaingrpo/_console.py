@@ -1,0 +1,115 @@
+"""Everything that reaches the terminal goes through here, so that no text can act on it."""
+
+import os
+import re
+import sys
+import textwrap
+import traceback
+import unicodedata
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TextIO
+
+from tqdm import tqdm
+
+from plaingrpo import UserError
+
+# C0 and C1 controls, line and paragraph separators, direction overrides and lone surrogates.
+_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_WIDTH = ContextVar("width", default=0)
+
+
+class Interrupted(KeyboardInterrupt):
+    """A run that stopped on a signal, after saving."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message)
+        self.signal = signal
+
+
+def escape(text: str) -> str:
+    """Control characters written out as escapes. Newlines stay."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def fold_repeats(text: str) -> str:
+    """An image's many placeholder tokens, as one with a count."""
+    return re.sub(r"(?:<image>){2,}", lambda run: f"<image>×{len(run[0]) // len('<image>')}", text)
+
+
+def excerpt(text: str, width: int) -> str:
+    """The text on one line, with its middle left out if it is too long."""
+    text = escape(fold_repeats(text)).replace("\n", "\\n")
+    half = (width - 5) // 2
+    return text if len(text) <= width else f"{text[:half]} ... {text[-half:]}"
+
+
+def count(n: int, noun: str) -> str:
+    return f"{n:,} {noun}" + ("" if n == 1 else "es" if noun.endswith(("ch", "ss")) else "s")
+
+
+def write(text: str, stream: TextIO) -> None:
+    encoding = stream.encoding or "utf-8"
+    tqdm.write(escape(text).encode(encoding, "backslashreplace").decode(encoding), file=stream)
+    stream.flush()
+
+
+def columns(text: str) -> int:
+    """How wide the text is in a terminal."""
+    return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in text)
+
+
+def _wrap(line: str, width: int) -> str:
+    if columns(line) <= width:
+        return line
+    indent = " " * min(8, len(line) - len(line.lstrip(" ")))
+    return textwrap.fill(line, width if columns(line) == len(line) else width // 2, subsequent_indent=indent)
+
+
+@contextmanager
+def wrapped_to(width: int) -> Iterator[None]:
+    token = _WIDTH.set(width)
+    try:
+        yield
+    finally:
+        _WIDTH.reset(token)
+
+
+def say(text: str) -> None:
+    if width := _WIDTH.get():
+        text = "\n".join(_wrap(line, width) for line in escape(text).split("\n"))
+    if os.environ.get("RANK", "0") == "0":
+        write(text, sys.stdout)
+
+
+def warn(text: str) -> None:
+    say(f"Note: {text}")
+
+
+@contextmanager
+def users_code(what: Callable[[], str]) -> Iterator[None]:
+    """Turn an exception in the user's own function into one message that says where it happened."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        theirs = [f for f in frames if not f.filename.startswith((os.path.dirname(__file__), "<frozen"))]
+        theirs = [f for f in theirs if not f.filename.startswith(os.path.dirname(os.__file__))] or theirs
+        where = f" ({theirs[-1].filename}, line {theirs[-1].lineno})" if theirs else ""
+        raise UserError(f"{what()} raised {type(error).__name__}: {error}{where}") from error
+
+
+def exit_status(command: Callable[[], int | None]) -> int:
+    """Run a command. A user's mistake becomes one message and status 2."""
+    try:
+        return command() or 0
+    except UserError as error:
+        write(f"error: {error}", sys.stderr)
+        return 2
+    except KeyboardInterrupt as stop:
+        write(str(stop) or "Interrupted.", sys.stderr)
+        return 128 + (stop.signal if isinstance(stop, Interrupted) else 2)
+    except BrokenPipeError:  # the reader, such as `head`, has gone
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

@@ -1,0 +1,194 @@
+"""Calls reward functions, as TRL does, and checks what they return."""
+
+import asyncio
+import inspect
+import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from plaingrpo import UserError, rewards
+from plaingrpo._chat import Chat
+from plaingrpo._console import users_code, warn
+from plaingrpo._data import Data
+from plaingrpo._files import fold
+from plaingrpo._functions import Function, name_of
+from plaingrpo._rollouts import Rollout
+
+if TYPE_CHECKING:
+    from plaingrpo.grpo import Config
+
+BUILT_IN: dict[str, Function] = {name: getattr(rewards, name) for name in rewards.__all__}
+_TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+_ON_REQUEST = ("finish_reasons", "prompt_texts", "max_completion_length")  # for functions that name them
+
+
+def default_reward(data: Data) -> Function:
+    return rewards.countdown if {"nums", "target"} <= set(data.columns) else rewards.answer
+
+
+def completion_of(rollout: Rollout, data: Data) -> Any:
+    """Text for a plain prompt; for a chat or an episode, the messages that follow the prompt."""
+    if len(rollout.messages) == 1 and isinstance(data.prompts[rollout.row], str):
+        return rollout.messages[0]["content"]
+    return [dict(message) for message in rollout.messages]
+
+
+def inputs_of(rollouts: list[Rollout], data: Data) -> dict[str, list[Any]]:
+    """The columns, prompts and completions, each with an entry for each rollout."""
+    rows = [rollout.row for rollout in rollouts]
+    inputs = {name: [data.rows[row].get(name) for row in rows] for name in data.columns if name != "prompt"}
+    return inputs | {
+        "prompts": [data.prompts[row] for row in rows],
+        "completions": [completion_of(rollout, data) for rollout in rollouts],
+        "completion_ids": [[token for turn in rollout.turns for token in turn.ids] for rollout in rollouts],
+    }
+
+
+def _named_parameters(function: Function) -> tuple[dict[str, inspect.Parameter], bool]:
+    """The parameters that a function names, and whether it takes any others."""
+    parameters = inspect.signature(function).parameters.values()
+    named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    return named, any(p.kind == p.VAR_KEYWORD for p in parameters)
+
+
+class Scorer:
+    def __init__(self, functions: Sequence[Function], cfg: "Config", chat: Chat) -> None:
+        self.cfg, self.chat = cfg, chat
+        self.weights = (cfg.reward_weights if functions else None) or [1.0] * len(functions)
+        if len(self.weights) != len(functions):
+            raise UserError(f"--reward_weights has {len(self.weights)} values for {len(functions)} rewards")
+        names = [name_of(function) for function in functions]
+        names = [
+            f"{name}_{names[:n].count(name) + 1}" if name in names[:n] else name
+            for n, name in enumerate(names)
+        ]
+        self.functions = dict(zip(names, functions, strict=True))
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def check(self, data: Data) -> None:
+        """Refuse, before any training, a reward that this data cannot feed."""
+        if hidden := [name for name in data.columns if name in _TRL]:
+            warn(
+                f"the column {hidden[0]} of {data.name} does not reach the reward: an argument has that name."
+            )
+        offered = {*_TRL, *_ON_REQUEST, *map(fold, data.columns)} - {"prompt"}
+        if any(answer is not None for answer in data.answers):
+            offered.add("answer")
+        for name, function in self.functions.items():
+            usable = (
+                offered - {"answer"}
+                if function in BUILT_IN.values() and data.answers.count(None) == len(data)
+                else offered
+            )
+            for parameter in _named_parameters(function)[0].values():
+                if parameter.default is parameter.empty and fold(parameter.name) not in usable:
+                    raise UserError(
+                        f"the reward {name!r} needs {parameter.name!r}, which {data.name} lacks (its columns: "
+                        f"{', '.join(data.columns):.200}). Set --answer_column, or choose another --reward."
+                    )
+
+    def __call__(self, rollouts: list[Rollout], data: Data, state: SimpleNamespace) -> None:
+        """Fill in each rollout's scores and their weighted sum."""
+        if not rollouts:
+            return
+        results = {}
+        for name, function in self.functions.items():
+            arguments = self._arguments(function, rollouts, data, state)
+            with users_code(lambda: _where(name, state)):  # noqa: B023
+                results[name] = function(**arguments)
+        if waiting := {name: result for name, result in results.items() if inspect.isawaitable(result)}:
+            results |= self._await(waiting, state)
+        for weight, (name, result) in zip(self.weights, results.items(), strict=True):
+            for rollout, score in zip(
+                rollouts, _numbers(result, len(rollouts), _where(name, state)), strict=True
+            ):
+                rollout.scores[name] = score
+                if score is not None:
+                    rollout.reward = (rollout.reward or 0.0) + weight * score
+
+    def _arguments(
+        self, function: Function, rollouts: list[Rollout], data: Data, state: SimpleNamespace
+    ) -> dict[str, Any]:
+        def log_metric(name: str, value: float) -> None:
+            for rollout in rollouts:
+                rollout.metrics.setdefault(name, []).append(float(value))
+
+        def log_extra(column: str, values: Sequence[Any]) -> None:
+            for rollout, value in zip(rollouts, values, strict=True):
+                rollout.extra[column] = (
+                    value
+                    if isinstance(value, (str, int, type(None)))
+                    or (isinstance(value, float) and math.isfinite(value))
+                    else str(value)
+                )
+
+        named, takes_others = _named_parameters(function)
+        offered: dict[str, Any] = inputs_of(rollouts, data)
+        offered = {fold(name): values for name, values in offered.items()} | offered
+        answers = [data.answers[rollout.row] for rollout in rollouts]
+        if function in BUILT_IN.values() or (
+            "answer" not in offered and any(x is not None for x in data.answers)
+        ):
+            offered["answer"] = answers
+        offered |= {"trainer_state": state, "log_metric": log_metric, "log_extra": log_extra}
+        if "finish_reasons" in named:
+            offered["finish_reasons"] = [rollout.turns[-1].finish_reason for rollout in rollouts]
+        if "prompt_texts" in named:
+            offered["prompt_texts"] = [
+                self.chat.decode(r.turns[-1].prompt_ids, special=True) for r in rollouts
+            ]
+        if "max_completion_length" in named:
+            offered["max_completion_length"] = self.cfg.max_completion_length
+        wanted = {name: offered[key] for name in named for key in (fold(name), name) if key in offered}
+        return offered | wanted if takes_others else wanted
+
+    def _await(self, waiting: dict[str, Any], state: SimpleNamespace) -> dict[str, Any]:
+        """Await them together, on one loop for the whole run, since clients bind themselves to theirs."""
+
+        async def one(name: str) -> Any:
+            with users_code(lambda: _where(name, state)):
+                return await waiting[name]
+
+        async def together() -> list[Any]:
+            return await asyncio.gather(*map(one, waiting))
+
+        self._loop = self._loop or asyncio.new_event_loop()
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            results = self._loop.run_until_complete(together())
+        else:  # a notebook runs a loop of its own in this thread
+            with ThreadPoolExecutor(1) as thread:
+                results = thread.submit(self._loop.run_until_complete, together()).result()
+        return dict(zip(waiting, results, strict=True))
+
+    def close(self) -> None:
+        if self._loop and not self._loop.is_running():
+            self._loop.close()
+
+
+def _where(name: str, state: SimpleNamespace) -> str:
+    return f"the reward {name!r}, at step {state.global_step},"
+
+
+def _numbers(result: Any, expected: int, where: str) -> list[float | None]:
+    result = result.tolist() if hasattr(result, "tolist") else result
+    if not isinstance(result, (list, tuple)) or len(result) != expected:
+        found = f"{len(result)} values" if isinstance(result, (list, tuple)) else f"{result!r:.60}"
+        raise UserError(
+            f"{where} returned {found} for {expected} completions. Return a list with one for each."
+        )
+    numbers = []
+    for value in result:
+        try:
+            number = (
+                math.nan if value is None else math.inf if isinstance(value, (str, bytes)) else float(value)
+            )
+        except (TypeError, ValueError, OverflowError):
+            number = math.inf
+        if math.isinf(number):
+            raise UserError(f"{where} returned {value!r:.60}. A reward is a finite number, or None.")
+        numbers.append(None if math.isnan(number) else number)
+    return numbers
