@@ -50,9 +50,7 @@ def explain(cfg: Config) -> None:
                 f"\nAll {count(tried, 'group')} that were tried tied. This is the last: watch it teach nothing."
             )
         elif tried > 1:
-            say(
-                f"\nThe first {count(tried - 1, 'group')} tied and would teach nothing, so this is the next one."
-            )
+            say(f"\nSkipped {count(tried - 1, 'group')} whose rewards all tied: those teach nothing.")
         _show_group(run, batch)
         _show_pack(run, batch)
         _show_update(run, batch)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from plaingrpo import UserError
 
@@ -40,10 +41,19 @@ def model_folder(name: str, weights: bool) -> Path:
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or Path(name).is_file():
         raise UserError(f"--model {name} is neither a folder nor a hub name such as owner/model")
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class SlowOnly(tqdm):
+        """No bar for files that are cached already."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"delay": 2})
 
     patterns = ["*.json", "*.jinja"] + (["model*.safetensors"] if weights else [])
     with _downloading(f"the model {name} (no folder has that name)"):
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["onnx/*"]))
+        return Path(
+            snapshot_download(name, allow_patterns=patterns, ignore_patterns=["onnx/*"], tqdm_class=SlowOnly)
+        )
 
 
 def data_file(name: str) -> Path:

@@ -130,7 +130,7 @@ class Run:
         whole_run = (
             streaks["generations"] == streaks["seen"] > self.plan.parts(self.plan.steps - 1)[-1].generation
         )
-        if reason and (lasting or whole_run) and not streaks.get("said"):
+        if reason and (lasting or whole_run) and not streaks.get("said") and not self.cfg.explain:
             streaks["said"] = 1
             warn(reason)
 

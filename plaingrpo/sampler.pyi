@@ -1,1 +1,2 @@
 from sampler import *
+from sampler import _uniforms as _uniforms

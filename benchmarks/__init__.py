@@ -1,0 +1,1 @@
+"""Measurements for the docs. Run each with nothing else on the machine."""

@@ -1,0 +1,47 @@
+"""Time and memory to read, check and tokenise 100,000 and 1,000,000 rows: `make bench-data`."""
+
+import contextlib
+import io
+import json
+import multiprocessing
+import resource
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.sides import MODEL
+from plaingrpo._chat import Chat
+from plaingrpo._data import Loader
+from plaingrpo._pretrained import model_config, open_source
+from plaingrpo.grpo import Config
+
+
+def load(path: str) -> tuple[float, float]:
+    """Seconds, and the growth of peak memory in MB (as Linux counts it)."""
+    source = open_source(MODEL)
+    loader = Loader(Config(), Chat(source), model_config(source), None)
+    loader.chat.encode(["Load the tokenizer first."])
+    before, started = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    with contextlib.redirect_stdout(io.StringIO()):
+        loader.file(path).fingerprint()
+    return time.perf_counter() - started, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1000
+
+
+def main() -> None:
+    print("format       rows  seconds       MB")
+    for suffix in ("jsonl", "csv"):
+        for rows in (100_000, 1_000_000):
+            with tempfile.TemporaryDirectory() as folder:
+                path = Path(folder, f"data.{suffix}")
+                with path.open("w") as file:
+                    file.write("question,answer\n" if suffix == "csv" else "")
+                    for n in range(rows):
+                        row = {"question": f"What is {n} plus {n % 97}?", "answer": str(n + n % 97)}
+                        file.write((",".join(row.values()) if suffix == "csv" else json.dumps(row)) + "\n")
+                with multiprocessing.get_context("spawn").Pool(1) as fresh:
+                    seconds, megabytes = fresh.apply(load, [str(path)])
+            print(f"{suffix:6} {rows:10,} {seconds:8.1f} {megabytes:8.0f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,27 @@
+"""How a step's time and memory grow when one size is ten times as large: `make bench-growth`."""
+
+from dataclasses import replace
+
+from benchmarks.sides import Job, endless_model, measure
+
+
+def main() -> None:
+    with endless_model() as model:
+        base = Job(prompts=1, prompt_tokens=64, new_tokens=32, steps=1, model=model)
+        jobs = {
+            "8 completions, 64 + 32 tokens": base,
+            "320 new tokens": replace(base, new_tokens=320),
+            "640 prompt tokens": replace(base, prompt_tokens=640),
+            "80 completions": replace(base, group=80),
+        }
+        print(f"{'':30} sampling s  update s  peak GB")
+        for name, job in jobs.items():
+            r = measure("plaingrpo", job)
+            print(
+                f"{name:30} {r['sampling']:10.1f} {r['seconds'] - r['sampling']:9.1f} {r['memory']:8.2f}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,207 @@
+"""One side of a speed comparison, in a process of its own: `python -m benchmarks.sides SIDE JOB_JSON`.
+
+Every side trains SmolLM2-135M-Instruct in float32 on the same prompts, with beta 0 and a reward that never
+ties. The first step warms up and is not counted.
+"""
+
+import json
+import os
+import random
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from plaingrpo._hub import model_folder
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MICRO_BATCH = 8
+_WORDS = "the of and to in is that for with as on by from this have not are was but they".split()
+
+Step = dict[str, float]  # "seconds", of which "sampling", and the completion "tokens"
+
+
+@dataclass
+class Job:
+    prompts: int
+    prompt_tokens: int
+    new_tokens: int
+    group: int = 8
+    steps: int = 2
+    threads: int = 2
+    device: str = "cpu"
+    sampler_ranks: int = 0
+    model: str = ""
+
+    def texts(self) -> list[str]:
+        """Each word is one token."""
+        rng = random.Random(0)
+        count = self.prompts * (self.steps + 2)
+        return ["".join(" " + rng.choice(_WORDS) for _ in range(self.prompt_tokens)) for _ in range(count)]
+
+
+@contextmanager
+def endless_model() -> Iterator[str]:
+    """The model with a stop token that it never writes, so that every side samples the same amount."""
+    source = model_folder(MODEL, weights=True)
+    with tempfile.TemporaryDirectory() as folder:
+        stop = json.loads((source / "vocab.json").read_bytes())["<empty_output>"]
+        changes = {name: {"eos_token_id": stop} for name in ("config.json", "generation_config.json")}
+        changes["tokenizer_config.json"] = {"eos_token": "<empty_output>"}
+        for file in source.iterdir():
+            if file.name in changes:
+                Path(folder, file.name).write_text(
+                    json.dumps(json.loads(file.read_bytes()) | changes[file.name])
+                )
+            elif file.name != "special_tokens_map.json":
+                Path(folder, file.name).symlink_to(file.resolve())
+        yield folder
+
+
+def measure(side: str, job: Job, launcher: Sequence[str] = ()) -> Step:
+    """The side's mean step, and its peak memory in GB."""
+    command = [sys.executable, *launcher, "-m", "benchmarks.sides", side, json.dumps(asdict(job))]
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": str(job.threads)}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+    if done.returncode:
+        raise SystemExit(f"{side} failed with status {done.returncode}:\n{done.stderr[-3000:]}")
+    result: Step = json.loads(done.stdout.rpartition("RESULT ")[2])
+    return result
+
+
+def _clock() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def never_ties(completions: list[Any], **_: Any) -> list[float]:
+    return [float(n) for n in range(len(completions))]
+
+
+def _plaingrpo(job: Job, folder: str) -> Iterator[Step]:
+    from plaingrpo.grpo import Config, train
+
+    Path(folder, "data.jsonl").write_text(
+        "".join(json.dumps({"prompt": text}) + "\n" for text in job.texts())
+    )
+    trainers = int(os.environ.get("WORLD_SIZE", 1)) - job.sampler_ranks
+    cfg = Config(
+        model=job.model,
+        train_file=f"{folder}/data.jsonl",
+        output_dir=f"{folder}/run",
+        num_generations=job.group,
+        per_device_train_batch_size=MICRO_BATCH,
+        gradient_accumulation_steps=job.prompts * job.group // MICRO_BATCH // trainers,
+        max_completion_length=job.new_tokens,
+        max_steps=job.steps + 2,  # we leave before the last, and so before the model is saved
+        logging_steps=1,
+        device=job.device,
+        sampler_ranks=job.sampler_ranks,
+    )
+    for record in train(cfg, reward=never_ties):
+        tokens = record["completions/mean_length"] * job.prompts * job.group
+        yield {"seconds": record["step_time"], "sampling": record["sampling_time"], "tokens": tokens} | {
+            "communication": record.get("communication_time", 0.0)
+        }
+        if record["step"] > job.steps:
+            break
+
+
+def _trl(job: Job, folder: str) -> Iterator[Step]:
+    from datasets import Dataset
+    from transformers import TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    steps: list[Step] = []
+
+    class Timed(GRPOTrainer):  # type: ignore[misc]
+        def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
+            started = _clock()
+            result = super()._generate_single_turn(*args, **kwargs)
+            steps[-1] |= {"sampling": _clock() - started, "tokens": sum(map(len, result[0]))}
+            return result
+
+    class Clock(TrainerCallback):  # type: ignore[misc]
+        def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+            steps.append({"seconds": -_clock()})
+
+        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+            steps[-1]["seconds"] += _clock()
+
+    settings = GRPOConfig(
+        folder,
+        use_cpu=job.device == "cpu",
+        bf16=False,
+        activation_checkpointing=False,
+        num_generations=job.group,
+        per_device_train_batch_size=MICRO_BATCH,
+        gradient_accumulation_steps=job.prompts * job.group // MICRO_BATCH,
+        max_completion_length=job.new_tokens,
+        max_steps=job.steps + 1,
+        save_strategy="no",
+        report_to="none",
+    )
+    Timed(
+        job.model, never_ties, settings, Dataset.from_dict({"prompt": job.texts()}), callbacks=[Clock()]
+    ).train()
+    yield from steps
+
+
+def _transformers(job: Job, folder: str) -> Iterator[Step]:
+    """`generate`, then a plain forward and backward pass with logits for completion tokens only."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32).to(job.device)
+    prompts = AutoTokenizer.from_pretrained(job.model)(job.texts(), return_tensors="pt")["input_ids"]
+    assert prompts.shape[1] == job.prompt_tokens
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, weight_decay=0, fused=True)
+    for batch in prompts.to(job.device).split(job.prompts)[: job.steps + 1]:
+        started, batch = _clock(), batch.repeat_interleave(job.group, 0)
+        ids = model.generate(
+            batch,
+            attention_mask=torch.ones_like(batch),
+            do_sample=True,
+            top_k=0,
+            max_new_tokens=job.new_tokens,
+        )
+        sampled, new = _clock(), ids.shape[1] - job.prompt_tokens
+        advantages = torch.linspace(-1, 1, job.group, device=job.device).repeat(job.prompts)
+        for rows, A in zip(ids.split(MICRO_BATCH), advantages.split(MICRO_BATCH), strict=True):
+            logits = model(rows[:, :-1], logits_to_keep=new, use_cache=False).logits
+            losses = torch.nn.functional.cross_entropy(
+                logits.flatten(0, 1), rows[:, -new:].flatten(), reduction="none"
+            )
+            ((losses.view(len(rows), new) * A[:, None]).sum() / (len(ids) * new)).backward()
+            del logits, losses
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        yield {"seconds": _clock() - started, "sampling": sampled - started, "tokens": len(ids) * new}
+
+
+SIDES = {"plaingrpo": _plaingrpo, "TRL": _trl, "transformers": _transformers}
+
+
+def main(side: str, job: Job) -> None:
+    torch.set_num_threads(job.threads)
+    with tempfile.TemporaryDirectory() as folder:
+        steps = list(SIDES[side](job, folder))[1:]
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = peak if job.device == "cpu" else torch.cuda.max_memory_allocated()
+    means = {name: statistics.mean(step[name] for step in steps) for name in steps[0]}
+    if os.environ.get("RANK", "0") == "0":
+        print("RESULT", json.dumps(means | {"memory": peak / 1e9}))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Job(**json.loads(sys.argv[2])))

@@ -1,0 +1,182 @@
+"""Writes the golden cases. Their values come from one real update of the training code, in float64."""
+
+import contextlib
+import io
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from plaingrpo import UserError
+from plaingrpo._folder import atomically
+from plaingrpo._metrics import Tally
+from plaingrpo._plan import Part
+from plaingrpo._pretrained import Source, load_model, save_model, stored_name
+from plaingrpo._start import open_run
+from plaingrpo.audit import _cases
+from plaingrpo.grpo import Config, _accumulate, _generation_batch, _loss, _optimizer, _score, _update
+from plaingrpo.sampler import _uniforms
+
+_STOP = 2  # also the pad id, and it occurs inside a prompt
+_MODEL = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": 12,
+    "hidden_size": 8,
+    "intermediate_size": 12,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "tie_word_embeddings": True,
+    "initializer_range": 0.02,
+    "bos_token_id": 1,
+    "eos_token_id": _STOP,
+    "pad_token_id": _STOP,
+}
+# Unequal lengths, a lone stop token, truncated rows, an unscored row and a tied group.
+_GROUPS = [
+    ([1, 5, 2, 7], [[4, 9, 2], [2], [6, 6, 3, 8, 10], [11, 4, 5, 2]], [1.0, 0.0, 0.5, 0.25]),
+    ([1, 8], [[3, 2], [7, 5, 9, 4, 2], [10, 3, 2], [9, 9, 4, 6, 7]], [0.0, 2.0, None, -1.0]),
+    ([1, 6, 10], [[5, 2], [4, 11, 7, 2], [8, 2], [3, 10, 2]], [0.7, 0.7, 0.7, 0.7]),
+]
+_COMMON: dict[str, Any] = {
+    "num_generations": 4,
+    "per_device_train_batch_size": 12,
+    "max_completion_length": 5,
+}
+_COMMON |= {"learning_rate": 0.01, "max_grad_norm": 0}
+_CASES: dict[str, dict[str, Any]] = {
+    "on_policy": {},
+    "dapo": {"epsilon_high": 0.28},
+    "grpo": {"loss_type": "grpo"},
+    "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": "none"},
+    "bnpo": {"loss_type": "bnpo", "scale_rewards": "batch"},
+    "cispo": {"loss_type": "cispo", "epsilon_high": 1.3},
+    "gspo": {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 0.05},
+    "delta": {"delta": 1.4},
+    "kl": {"beta": 0.1},
+    "kl_plain": {"beta": 0.1, "use_bias_correction_kl": False},
+    "truncated": {"mask_truncated_completions": True},
+    "temperature": {"temperature": 0.7, "beta": 0.1},
+    "optimizer": {"weight_decay": 0.1, "max_grad_norm": 0.1, "adam_epsilon": 1e-3},
+}
+_RECORDED = (
+    "loss_type scale_rewards importance_sampling_level epsilon epsilon_high delta beta use_bias_correction_kl "
+    "mask_truncated_completions temperature adam_beta1 adam_beta2 adam_epsilon weight_decay"
+).split()
+_README = """\
+# GRPO golden cases
+
+Each case is one AdamW update of `model/`, a tiny Llama, in float64. `reference/` is the KL reference.
+`cases.json` has the format version and each case's flags, under TRL's names. `NAME.safetensors` holds:
+
+| Arrays | |
+|---|---|
+| `prompt_ids`, `prompt_mask` (padded on the left), `completion_ids`, `completion_mask` | inputs |
+| `rewards` (NaN is unscored), `group`, `old_logps` (absent on policy) | inputs |
+| `logps`, `ref_logps` (if beta is not 0), `advantages`, `loss`, `logps_grad` | results |
+| `grad.PARAMETER` (before clipping), `updated.PARAMETER` | results |
+
+As in transformers, embedding lookups give the row of `pad_token_id` no gradient. transformers computes its
+norms and rotations in float32, so compare what comes from its model at `tolerance=1e-5`.
+
+`golden.py` needs only numpy and safetensors. In your own tests:
+
+```python
+import pytest
+from golden import assert_matches, load_cases
+
+
+@pytest.mark.parametrize("case", load_cases("path/to/this/folder"), ids=lambda case: case.name)
+def test_advantages(case):
+    mine = my_advantages(case["rewards"], case["group"], case.flags["scale_rewards"])
+    assert_matches(case, "advantages", mine)
+```
+"""
+
+
+def _noise(seed: str, shape: torch.Size) -> Tensor:
+    """Uniform in (-1, 1], and the same with every version of torch."""
+    return (2 * _uniforms([seed], shape.numel()) - 1).view(shape)
+
+
+def _set_weights(model: nn.Module, drift: float) -> None:
+    for name, p in model.named_parameters():
+        p.detach().copy_(
+            (p.dim() == 1) + 0.6 * _noise(name, p.shape) + drift * _noise(f"drift {name}", p.shape)
+        )
+
+
+def _padded(rows: list[list[int]], value: int, left: bool) -> Tensor:
+    side = "left" if left else "right"
+    return nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], True, value, side)
+
+
+def _case(name: str, cfg: Config) -> dict[str, Tensor]:
+    with contextlib.redirect_stdout(io.StringIO()), open_run(cfg) as run:
+        if run.reference:
+            _set_weights(run.reference, drift=0.1)
+        batch = _generation_batch(run, Part(generation=0, index=0, is_new=True, left_in_update=1))
+        logps, _ = _score(run, run.model, batch, len(batch))
+        if name != "on_policy":
+            batch.old_logps = (logps + 0.6 * _noise("old", logps.shape)).clamp(max=-0.01)
+        _accumulate(run, batch, 1.0, tally := Tally(cfg))
+        parameters = {stored_name(run.model, name): p for name, p in run.model.named_parameters()}
+        arrays = {f"grad.{name}": p.grad.clone() for name, p in parameters.items() if p.grad is not None}
+        _update(run, _optimizer(run.model, cfg), cfg.learning_rate, tally.loss)
+    with torch.enable_grad():
+        [gradient] = torch.autograd.grad(_loss(logps.requires_grad_(), batch, cfg).total, logps)
+    known = {"logps": logps.detach(), "old_logps": batch.old_logps, "ref_logps": batch.ref_logps}
+    return (
+        arrays
+        | {f"updated.{name}": p.detach() for name, p in parameters.items()}
+        | {name: x.nan_to_num(0) for name, x in known.items() if not x.isnan().all()}
+        | {
+            "prompt_ids": _padded(batch.prompt_ids, _STOP, left=True),
+            "prompt_mask": _padded([[1] * len(ids) for ids in batch.prompt_ids], 0, left=True),
+            "completion_ids": _padded(batch.completion_ids, _STOP, left=False),
+            "completion_mask": batch.loss_mask.long(),
+            "rewards": batch.rewards,
+            "group": torch.tensor([int(uid) for uid in batch.uids]),
+            "advantages": batch.advantages,
+            "loss": torch.tensor(tally.loss, dtype=torch.float64),
+            "logps_grad": gradient,
+        }
+    )
+
+
+def export(folder: str | os.PathLike[str]) -> list[str]:
+    """Write the golden cases into a new or empty folder. Returns their names."""
+    folder = Path(folder).absolute()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} exists and is not an empty folder: name a new one")
+    with atomically(folder) as draft:
+        source = Source("the golden model", {"config.json": json.dumps(_MODEL).encode()})
+        model = load_model(source, torch.float64, torch.device("cpu"))
+        for name, drift in (("model", 0.0), ("reference", 0.1)):
+            _set_weights(model, drift)
+            save_model(model, dict(model.named_parameters()), source, draft / name)
+        groups = [
+            dict(zip(("prompt_ids", "completion_ids", "rewards"), group, strict=True)) for group in _GROUPS
+        ]
+        (draft / "rollouts.jsonl").write_text("".join(json.dumps(group) + "\n" for group in groups))
+        index = {}
+        for name, flags in _CASES.items():
+            paths = {"model": draft / "model", "replay": draft / "rollouts.jsonl"}
+            # As with --explain, no run folder is written.
+            cfg = Config(**_COMMON | flags | paths, dtype="float64", device="cpu", max_steps=1, explain=True)
+            save_file(
+                {key: x.contiguous() for key, x in _case(name, cfg).items()}, draft / f"{name}.safetensors"
+            )
+            index[name] = {key: getattr(cfg, key) for key in (*_RECORDED, *_COMMON)}
+        (draft / "cases.json").write_text(
+            json.dumps({"format_version": _cases.FORMAT_VERSION, "cases": index}, indent=1) + "\n"
+        )
+        (draft / "README.md").write_text(_README)
+        shutil.copyfile(_cases.__file__, draft / "golden.py")
+    return list(index)
