@@ -172,7 +172,18 @@ def _rotation(c: ModelConfig, position_ids: Tensor, dtype: torch.dtype) -> tuple
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Coordinates j and j + D/2 turn together."""
-    return x * cos + x.roll(x.shape[-1] // 2, -1) * sin
+    return (x * cos).addcmul_(x.roll(x.shape[-1] // 2, -1), sin)
+
+
+def _recomputed(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
+    """function(*inputs), keeping only the inputs: backward computes the rest again.
+
+    Around the cheap steps this halves a block's memory. Backward stops short of a final matrix product.
+    """
+    if not torch.is_grad_enabled():
+        return function(*inputs)
+    out: Tensor = checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
+    return out
 
 
 class _Linear(nn.Linear):
@@ -200,11 +211,14 @@ class _Attention(nn.Module):
         self.k_norm = nn.RMSNorm(D, c.rms_norm_eps) if c.qk_norm else nn.Identity()
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: _Attend) -> Tensor:
+        def mix(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            q = _rotate(self.q_norm(q.to(cos.dtype)), cos, sin).to(v.dtype)
+            k = _rotate(self.k_norm(k.to(cos.dtype)), cos, sin).to(v.dtype)
+            out: Tensor = self.o_proj(attend(q, k, v).flatten(2))
+            return out
+
         q, k, v = (proj(x).unflatten(-1, self.heads) for proj in (self.q_proj, self.k_proj, self.v_proj))
-        q = _rotate(self.q_norm(q.to(cos.dtype)), cos, sin).to(x.dtype)
-        k = _rotate(self.k_norm(k.to(cos.dtype)), cos, sin).to(x.dtype)
-        out: Tensor = self.o_proj(attend(q, k, v).flatten(2))
-        return out
+        return _recomputed(mix, q, k, v)
 
 
 class _MLP(nn.Module):
@@ -215,8 +229,9 @@ class _MLP(nn.Module):
         self.down_proj = _Linear(c.intermediate_size, c.hidden_size, c.mlp_bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        out: Tensor = self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
-        return out
+        return _recomputed(
+            lambda gate, up: self.down_proj(F.silu(gate) * up), self.gate_proj(x), self.up_proj(x)
+        )
 
 
 class _Block(nn.Module):
@@ -228,8 +243,8 @@ class _Block(nn.Module):
         self.mlp = _MLP(c)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: _Attend, dtype: torch.dtype) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x).to(dtype), cos, sin, attend)
-        x = x + self.mlp(self.post_attention_layernorm(x).to(dtype))
+        x = x + self.self_attn(_recomputed(self.input_layernorm, x).to(dtype), cos, sin, attend)
+        x = x + self.mlp(_recomputed(self.post_attention_layernorm, x).to(dtype))
         return x
 
 
@@ -247,6 +262,7 @@ class Transformer(nn.Module):
         if config.tie_word_embeddings:
             self.lm_head.weight = self.embed_tokens.weight
         self.vision: nn.Module | None = None  # plaingrpo/_vision.py
+        self._head_grad: Tensor | None = None  # a buffer that `logps` adds its gradient to, if there is one
 
     @property
     def device(self) -> torch.device:
@@ -287,17 +303,15 @@ class Transformer(nn.Module):
             cached = cache._attend(position_ids)
             attends = [partial(cached, layer) for layer in range(len(self.layers))]
         for block, attend in zip(self.layers, attends, strict=True):
-            if self.activation_checkpointing and torch.is_grad_enabled():
-                x = checkpoint(block, x, cos, sin, attend, self.compute_dtype, use_reentrant=False)
-            else:
-                x = block(x, cos, sin, attend, self.compute_dtype)
+            inputs = x, cos, sin, attend, self.compute_dtype
+            x = _recomputed(block, *inputs) if self.activation_checkpointing else block(*inputs)
         hidden: Tensor = self.norm(x)
         return hidden
 
     def logps(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
         """log softmax(lm_head(hidden) / temperature)[targets], and the entropy. [n, C] and [n] -> two [n]."""
-        out: tuple[Tensor, Tensor] = _TiledLogps.apply(hidden / temperature, self.lm_head.weight, targets)
-        return out
+        inputs = hidden / temperature, self.lm_head.weight, targets, self._head_grad
+        return _TiledLogps.apply(*inputs)  # type: ignore[no-untyped-call, no-any-return]
 
 
 class _TiledLogps(torch.autograd.Function):
@@ -308,7 +322,7 @@ class _TiledLogps(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, h: Tensor, W: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, h: Tensor, W: Tensor, y: Tensor, buffer: Tensor | None) -> tuple[Tensor, Tensor]:
         log_sums, means = [], []  # of each tile
         for tile in W.split(_VOCAB_TILE):
             z = h @ tile.T
@@ -322,18 +336,21 @@ class _TiledLogps(torch.autograd.Function):
         entropy = (by_tile.softmax(0) * (log_sum - torch.stack(means))).sum(0)
         ctx.save_for_backward(h, W, y, log_sum)
         ctx.mark_non_differentiable(entropy)
+        ctx.buffer = buffer
         return (h * W[y]).sum(1) - log_sum, entropy
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor | None, None]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         # d log p(y) / dz = onehot(y) - softmax(z)
         (h, W, y, log_sum), g = ctx.saved_tensors, grads[0][:, None]
-        dh, gh = W[y], g * h
-        dW = torch.empty_like(W) if ctx.needs_input_grad[1] else None
+        fresh = torch.zeros_like(W) if ctx.needs_input_grad[1] and ctx.buffer is None else None
+        dh, dW, gh = W[y], ctx.buffer if fresh is None else fresh, g * h
         for start in range(0, len(W), _VOCAB_TILE):
             tile = slice(start, start + _VOCAB_TILE)
             p = (h @ W[tile].T).sub_(log_sum[:, None]).exp_()
             dh.addmm_(p, W[tile], alpha=-1)
             if dW is not None:
-                torch.mm(p.T, -gh, out=dW[tile])
-        return g * dh, None if dW is None else dW.index_add_(0, y, gh), None
+                dW[tile].addmm_(p.T, gh, alpha=-1)
+        if dW is not None:
+            dW.index_add_(0, y, gh)
+        return g * dh, fresh, None, None

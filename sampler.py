@@ -97,6 +97,7 @@ def _prefill(
     return hidden[0, ends[source]], cache
 
 
+@torch.inference_mode()
 def _decode(
     model: Transformer,
     hidden: Tensor,
@@ -134,11 +135,11 @@ def _uniforms(seeds: Sequence[int | str], n: int) -> Tensor:
 
 
 def _draw(logits: Tensor, uniforms: Tensor, how: Sampling) -> tuple[Tensor, Tensor]:
-    """A token and its log-prob for each row of logits [R, V]."""
+    """A token and its log-prob for each row of logits [R, V], which are overwritten."""
     if how.temperature == 0:
         top, tokens = logits.max(1, keepdim=True)
         return tokens, top - top  # the choice is certain; NaN stays NaN
-    logits = logits / how.temperature
+    logits = logits.div_(how.temperature)
     if 0 < how.top_k < logits.shape[1]:  # ties with the k-th logit stay in
         logits = logits.masked_fill(logits < logits.topk(how.top_k).values[:, -1:], -math.inf)
     if how.top_p < 1:  # out go the least likely tokens, as long as they add up to at most 1 - top_p

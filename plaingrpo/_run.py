@@ -84,12 +84,7 @@ class Run:
         self.scorer(rollouts, data, state)
 
     def gradients(self) -> list[Tensor]:
-        trained = [p for p in self.model.parameters() if p.requires_grad and self.ranks.trains]
-        with out_of_memory("the number of trained weights, with --lora_r"):
-            for p in trained:
-                if p.grad is None:
-                    p.grad = torch.zeros_like(p)
-        grads = [p.grad for p in trained if p.grad is not None]
+        grads = [p.grad for p in self.model.parameters() if p.grad is not None]
         self.ranks.sum_gradients(grads)
         return grads
 

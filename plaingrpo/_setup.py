@@ -11,6 +11,7 @@ from plaingrpo._chat import Chat
 from plaingrpo._console import count, warn
 from plaingrpo._data import Data, Loader, hold_out
 from plaingrpo._images import Processor
+from plaingrpo._kernels import keep_gradients
 from plaingrpo._lora import add_adapter
 from plaingrpo._pretrained import Source, load_model, open_source
 from plaingrpo._rollouts import read_replay
@@ -105,4 +106,6 @@ def make_trainable(model: Transformer, cfg: "Config", trains: bool) -> Transform
         reference = copy.deepcopy(model, shared)
     if cfg.lora_r:
         add_adapter(model, cfg.lora_r, cfg.lora_alpha, cfg.lora_target_modules, cfg.seed)
+    if trains and cfg.max_steps:
+        keep_gradients(model)
     return reference
