@@ -2,13 +2,18 @@
 
 import argparse
 import time
+from dataclasses import replace
 
 import torch
 
 from benchmarks.sides import SIDES, Job, endless_model, measure
 from plaingrpo._pretrained import model_config, open_source
 
-WORKLOADS = {"short": (4, 40, 32), "GSM8K-like": (2, 80, 128), "few-shot": (2, 570, 32)}
+WORKLOADS = {
+    "short": Job(prompts=4, prompt_tokens=40, new_tokens=32, steps=3),
+    "GSM8K-like": Job(prompts=2, prompt_tokens=80, new_tokens=128, steps=2),
+    "few-shot": Job(prompts=2, prompt_tokens=570, new_tokens=32, steps=1),
+}
 
 
 def peak_flops(device: str) -> float:
@@ -39,7 +44,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
-    parser.add_argument("--steps", type=int, default=2, help="timed, after one to warm up")
+    parser.add_argument("--steps", type=int, help="timed steps, after one to warm up")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     args = parser.parse_args()
@@ -47,17 +52,14 @@ def main() -> None:
     peak = peak_flops(args.device)
     print(f"float32 peak: {peak / 1e9:.0f} GFLOP/s on {args.device} with {args.threads} threads.")
     if "TRL" in args.sides and args.device == "cpu":
-        print(
-            "On CPU, unlike on CUDA, TRL projects prompt positions to the vocabulary too. transformers does not."
-        )
+        print("On CPU only, TRL also projects prompts to the vocabulary. The transformers loop does not.")
     with endless_model() as model:
         for name in args.workloads:
-            job = Job(
-                *WORKLOADS[name], steps=args.steps, threads=args.threads, device=args.device, model=model
-            )
+            job = replace(WORKLOADS[name], threads=args.threads, device=args.device, model=model)
+            job.steps = args.steps or job.steps
             floor, first = necessary_flops(job) / peak, None
             print(
-                f"\n{name}: {job.prompts} prompts of {job.prompt_tokens} tokens, {job.new_tokens} new; floor {floor:.1f} s"
+                f"\n{name}: {job.prompts} × {job.prompt_tokens} tokens, {job.new_tokens} new; floor {floor:.1f} s"
             )
             print(f"{'':13}  s/step sampling  update tokens/s  peak GB  × floor   × time × memory")
             for side in args.sides:
