@@ -56,9 +56,7 @@ def collate(
         row["input_ids"] += [pad_token_id] * gap
         row["labels"] += [_IGNORE] * gap
         row["position_ids"] += range(gap) if padding_free else [0] * gap  # in a pack, one more sequence
-    batch: dict[str, Any] = {
-        key: torch.tensor([row[key] for row in rows], dtype=torch.long) for key in rows[0]
-    }
+    batch: dict[str, Any] = {key: torch.tensor([row[key] for row in rows]).long() for key in rows[0]}
     if padding_free and any("position_ids" in example or "seq_lengths" in example for example in examples):
         del batch["attention_mask"]
     for key in _IMAGES:
@@ -75,10 +73,7 @@ def _complete(example: _Example, n: int) -> dict[str, list[int]]:
         raise ValueError(f"example {n} has no input_ids")
     ids = list(example["input_ids"])
     positions = [p for length in example.get("seq_lengths", [len(ids)]) for p in range(length)]
-    for key, values in {
-        "seq_lengths": positions,
-        **{k: example[k] for k in _PER_TOKEN if k in example},
-    }.items():
+    for key, values in [("seq_lengths", positions), *((k, example[k]) for k in _PER_TOKEN if k in example)]:
         if len(values) != len(ids):
             raise ValueError(f"example {n} has {len(ids)} input_ids, but its {key} covers {len(values)}")
     if not all(example.get("attention_mask", ())):
@@ -162,9 +157,9 @@ class Batch:
         }
         return Batch(**columns)
 
-    def groups(self) -> tuple[Tensor, ...]:
+    def groups(self) -> list[Tensor]:
         """The indices of each group's rows, which stand next to each other."""
-        return torch.arange(len(self.uids)).split([len(list(rows)) for _, rows in groupby(self.uids)])
+        return [torch.tensor(list(rows)) for _, rows in groupby(range(len(self.uids)), self.uids.__getitem__)]
 
 
 def pad_batch(batch: Batch, pad_size: int, mode: Literal["train_batch", "mini_batch"]) -> Batch:
@@ -180,9 +175,8 @@ def pad_batch(batch: Batch, pad_size: int, mode: Literal["train_batch", "mini_ba
     padded: dict[str, Any] = {}
     for name in (field.name for field in fields(batch)):
         column = getattr(batch, name)
-        if any(
-            isinstance(x, Tensor) and not x.is_cpu for x in (column if type(column) is list else [column])
-        ):
+        entries = column if isinstance(column, list) else [column]
+        if any(isinstance(x, Tensor) and not x.is_cpu for x in entries):
             raise ValueError(f"pad_batch takes CPU batches only, and {name} is on another device")
         if name in ("uids", "trajectory_ids"):
             added = range(len(column), len(column) + pad_size) if mode == "train_batch" else ()

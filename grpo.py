@@ -45,9 +45,7 @@ class Config:
     """Every option. Each is also a flag, and its comment is its --help text."""
 
     # Model and data
-    task: Literal["sort", "addition", "gsm8k", "shapes", "guess"] | None = (
-        None  # built in, with its own recipe
-    )
+    task: Literal["sort", "addition", "gsm8k", "shapes", "guess"] | None = None  # built in, with a recipe
     model: str | None = None  # a Hugging Face folder or hub name
     train_file: str | None = None  # JSONL, JSON, CSV, TSV, Parquet or hf://datasets/...
     eval_file: str | None = None  # held-out data
@@ -364,8 +362,8 @@ def _generation_batch(run: Run, part: Part) -> Batch:
     if run.reference:
         batch.ref_logps, _ = _score(run, run.reference, batch, size)
     # Parts in this update get their old log-probs from their own training pass, before the weights move.
-    later = torch.arange(len(batch)) * plan.parts_per_generation // len(batch) >= part.left_in_update
-    if later.any():
+    later = torch.arange(len(batch)).view(plan.parts_per_generation, -1)[part.left_in_update :].flatten()
+    if len(later):
         batch.old_logps[later], _ = _score(run, run.model, _without_ties(batch[later], cfg), size)
     return batch
 
@@ -424,10 +422,8 @@ def _logps(model: Transformer, batch: Batch, temperature: float) -> tuple[Tensor
     targets = torch.tensor([token for ids in batch.completion_ids for token in ids], device=model.device)
     logps, entropy = model.logps(model(**inputs)[0, predictors], targets, temperature)  # [all tokens] each
     real = torch.arange(batch.loss_mask.shape[1]) < torch.tensor([[len(ids)] for ids in batch.completion_ids])
-    zeros = torch.zeros(real.shape, dtype=torch.float64)
-    return zeros.masked_scatter(real, logps.cpu().double()), zeros.masked_scatter(
-        real, entropy.cpu().double()
-    )
+    logps, entropy = (real.double().masked_scatter(real, x.cpu().double()) for x in (logps, entropy))
+    return logps, entropy
 
 
 def _loss(logps: Tensor, batch: Batch, cfg: Config) -> Loss:

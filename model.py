@@ -146,7 +146,7 @@ class KVCache:
             q = q.unflatten(2, (K, share)).transpose(1, 2).flatten(2, 3)  # [B, K, T * share, D]
             mask = visible if T == 1 else visible.repeat_interleave(share, 2)
             out = F.scaled_dot_product_attention(q, keys[:B, :, :length], values[:B, :, :length], mask)
-            return out.unflatten(2, (T, share)).transpose(1, 2).flatten(2, 3)
+            return torch.unflatten(out, 2, (T, share)).transpose(1, 2).flatten(2, 3)
 
         return attend
 
@@ -229,9 +229,8 @@ class _MLP(nn.Module):
         self.down_proj = _Linear(c.intermediate_size, c.hidden_size, c.mlp_bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return _recomputed(
-            lambda gate, up: self.down_proj(F.silu(gate) * up), self.gate_proj(x), self.up_proj(x)
-        )
+        gate, up = self.gate_proj(x), self.up_proj(x)
+        return _recomputed(lambda gate, up: self.down_proj(F.silu(gate) * up), gate, up)
 
 
 class _Block(nn.Module):
@@ -243,9 +242,8 @@ class _Block(nn.Module):
         self.mlp = _MLP(c)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: _Attend, dtype: torch.dtype) -> Tensor:
-        x = x + self.self_attn(_recomputed(self.input_layernorm, x).to(dtype), cos, sin, attend)
-        x = x + self.mlp(_recomputed(self.post_attention_layernorm, x).to(dtype))
-        return x
+        x = x.add(self.self_attn(_recomputed(self.input_layernorm, x).to(dtype), cos, sin, attend))
+        return x.add(self.mlp(_recomputed(self.post_attention_layernorm, x).to(dtype)))
 
 
 class Transformer(nn.Module):

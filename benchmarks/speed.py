@@ -58,9 +58,8 @@ def main() -> None:
             job = replace(WORKLOADS[name], threads=args.threads, device=args.device, model=model)
             job.steps = args.steps or job.steps
             floor, first = necessary_flops(job) / peak, None
-            print(
-                f"\n{name}: {job.prompts} × {job.prompt_tokens} tokens, {job.new_tokens} new; floor {floor:.1f} s"
-            )
+            sizes = f"{job.prompts} × {job.prompt_tokens} tokens, {job.new_tokens} new"
+            print(f"\n{name}: {sizes}; floor {floor:.1f} s")
             print(f"{'':13}  s/step sampling  update tokens/s  peak GB  × floor   × time × memory")
             for side in args.sides:
                 r = measure(side, job)

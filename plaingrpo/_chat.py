@@ -186,7 +186,7 @@ class Chat:
     def opening(self, prompt: Prompt) -> int:
         """How many characters at the end of the rendered prompt open the assistant's turn."""
         text = self.render(prompt)
-        return len(text) - len(os.path.commonprefix([text, self.render(prompt, opening=False)]))
+        return len(text) - len(os.path.commonprefix([text, self.render(prompt, False)]))  # noqa: RUF071
 
     @cached_property
     def _markers(self) -> set[int]:

@@ -31,7 +31,7 @@ _FREE_ON_RESUME = (
 
 @dataclass
 class State:
-    """All that the loop remembers, beside weights and optimizer. Samples and data order follow from `step`."""
+    """What the loop remembers, beside weights and optimizer. Samples and data order follow from `step`."""
 
     step: int = 0  # updates done
     num_tokens: int = 0
@@ -105,9 +105,7 @@ def load(path: Path, state: State, data: Data) -> dict[str, Tensor]:
             columns[name.removeprefix("batch.")] = tensors.pop(name).clone()
         uids = [columns["uids"][0] if uid.startswith("pad") else uid for uid in columns["uids"]]
         images = zip(*(data.pixels(int(uid)) for uid in uids), strict=True)
-        state.batch = Batch(
-            **columns, **{name: list(column) for name, column in zip(_RAGGED, images, strict=True)}
-        )
+        state.batch = Batch(**columns | dict(zip(_RAGGED, map(list, images), strict=True)))
     vars(state).update(saved["state"])
     return tensors
 
@@ -132,16 +130,13 @@ def refuse_changes(then: dict[str, Any], now: dict[str, Any]) -> None:
     changes = [
         f"{name} was {old.get(name)!r} and is now {new[name]!r}" for name in new if old.get(name) != new[name]
     ]
+    origin = now["train_file"] or now["task"]
     words = {
         "model": "the model's files have changed",
         "rewards": "the reward functions are others (--reward)",
-    }
-    words |= {"env": "the environment is another (--env)"}
-    words |= {
-        "train_data": f"the training data has changed ({now['replay'] or now['train_file'] or now['task']})"
-    }
-    words |= {
-        "eval_data": f"the evaluation data has changed ({now['eval_file'] or now['train_file'] or now['task']})"
+        "env": "the environment is another (--env)",
+        "train_data": f"the training data has changed ({now['replay'] or origin})",
+        "eval_data": f"the evaluation data has changed ({now['eval_file'] or origin})",
     }
     changes = changes or [
         text for name, text in words.items() if then["inputs"].get(name) != now["inputs"][name]

@@ -94,6 +94,7 @@ class Columns:
     def read(self, row: Row) -> tuple[Prompt, Any, list[Any]]:
         """A row's prompt, its answer (None if it has none) and its images."""
         answer = lookup(row, self.answer) if self.answer else None
+        prompt: Any
         if self.prompt is None:
             prompt = _FIELD.sub(lambda field: self._fill(row, field), self.cfg.prompt_template or "")
         else:
@@ -122,7 +123,7 @@ class Columns:
             prompt = [{"role": "user", "content": prompt}]
         if system and isinstance(prompt, str):
             prompt = f"{system}\n\n{prompt}"
-        elif system and prompt[0]["role"] != "system":  # type: ignore[index]
+        elif system and prompt[0]["role"] != "system":
             prompt = [{"role": "system", "content": system}, *prompt]
         if isinstance(prompt, list):
             prompt, images = _place_images(prompt, images)

@@ -52,7 +52,7 @@ class Data:
         self._pixels = {row: self._pixels[row] for row in rows if row in self._pixels}
 
     def pixels(self, row: int) -> tuple[Tensor, Tensor]:
-        """A row's pixel values and grid. All of its group, from sampling to update, get these very tensors."""
+        """A row's pixel values and grid. Its whole group gets these very tensors, up to the update."""
         if not self.pictures[row] or self.processor is None:
             return _NO_IMAGES
         if row not in self._pixels:
@@ -209,9 +209,8 @@ class Loader:
         )
         images = f", {count(sum(map(len, data.pictures)), 'image')}" if any(data.pictures) else ""
         prompt = columns.prompt or "--prompt_template"
-        say(
-            f"{data.name}: {count(len(data), 'row')}{images}; prompt from {prompt}, {answer}. The first prompt:"
-        )
+        size = count(len(data), "row") + images
+        say(f"{data.name}: {size}; prompt from {prompt}, {answer}. The first prompt:")
         say("  " + excerpt(self.chat.decode(data.ids[0], special=True), 400))
         if 0 < missing < len(data):
             warn(f"no answer in {count(missing, 'row')}, such as row {data.answers.index(None) + 1}.")

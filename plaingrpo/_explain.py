@@ -46,9 +46,7 @@ def explain(cfg: Config) -> None:
             if batch.advantages.any():
                 break
         if not batch.advantages.any():
-            say(
-                f"\nAll {count(tried, 'group')} that were tried tied. This is the last: watch it teach nothing."
-            )
+            say(f"\nTried {count(tried, 'group')}, and all tied. This is the last: watch it teach nothing.")
         elif tried > 1:
             say(f"\nSkipped {count(tried - 1, 'group')} whose rewards all tied: those teach nothing.")
         _show_group(run, batch)
@@ -126,8 +124,8 @@ def _show_pack(run: Run, batch: Batch) -> None:
     _stage(
         "5. The packed row",
         "collate.py: _share_prompts",
-        f"One row of {len(ids)} tokens instead of {apart}: a prompt stands once, and each completion restarts "
-        "at the prompt's length. Last tokens predict nothing and are left out. position_ids:",
+        f"One row of {len(ids)} tokens instead of {apart}: a prompt stands once, and each completion "
+        "restarts at the prompt's length. Last tokens predict nothing and are left out. position_ids:",
     )
     runs = list(sequences(positions, range(len(ids))))
     shown = [[positions[i] for i in tokens] for _, tokens in runs]
@@ -152,8 +150,8 @@ def _token_table(run: Run, batch: Batch, rows: list[int], shown: dict[str, Tenso
         trained = int(batch.loss_mask[row].sum())
         for t, token in enumerate(batch.completion_ids[row][: min(trained, _TOKENS)]):
             values = [column[row, t].item() for column in shown.values()]
-            values = [("yes" if x else "no") if isinstance(x, bool) else x for x in values]
-            lines.append(["" if t else row, _text(run, [token]), *values])
+            cells = [("yes" if x else "no") if isinstance(x, bool) else x for x in values]
+            lines.append(["" if t else row, _text(run, [token]), *cells])
         if trained > _TOKENS or not trained:
             lines.append(
                 [
@@ -225,7 +223,7 @@ def _show_update(run: Run, batch: Batch) -> None:
     _stage(
         "12. How each completion's probability moved",
         "grpo.py: _score",
-        "Rows with a positive advantage should tend up, and the others down. They share weights, so not all do.",
+        "A positive advantage pushes a row up, and a negative one down. Rows share weights, so some resist.",
     )
     old, new = before.nansum(1), after.nansum(1)
     lines = [
@@ -234,12 +232,11 @@ def _show_update(run: Run, batch: Batch) -> None:
         if batch.loss_mask[n].any()
     ]
     _table(["row", "completion", "advantage", "logp before", "logp after", "p times"], lines, 18)
+    effect = "has its weight capped" if cfg.loss_type == "cispo" else "gets no gradient"
     _stage(
         "13. If the group were used again",
         "grpo.py: grpo_loss",
-        "With --num_iterations 2 the next update would see these ratios. A clipped token gets no gradient."
-        if cfg.loss_type != "cispo"
-        else "With --num_iterations 2 the next update would see these ratios. A clipped token's weight is capped.",
+        f"With --num_iterations 2 the next update would see these ratios. A clipped token {effect}.",
     )
     again = _loss(after, batch, cfg)
     _token_table(

@@ -205,9 +205,8 @@ def _parquet(path: Path) -> Iterator[tuple[int, Row]]:
         )
         for n, row in enumerate(rows, 1):
             if _too_deep(row) or _characters(row) > MAX_ROW_CHARS:
-                raise UserError(
-                    f"{path}, row {n}: a row holds at most {MAX_ROW_CHARS:,} characters in {MAX_NESTING} levels"
-                )
+                limits = f"{MAX_ROW_CHARS:,} characters in {MAX_NESTING} levels"
+                raise UserError(f"{path}, row {n}: a row holds at most {limits}")
             yield 0, {name: None if isinstance(x, float) and math.isnan(x) else x for name, x in row.items()}
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{path} is not a readable Parquet file: {error}") from error

@@ -47,7 +47,7 @@ def model_folder(name: str, weights: bool) -> Path:
         """No bar for files that are cached already."""
 
         def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"delay": 2})
+            super().__init__(*args, **options | {"delay": 2})  # type: ignore[no-untyped-call]
 
     patterns = ["*.json", "*.jinja"] + (["model*.safetensors"] if weights else [])
     with _downloading(f"the model {name} (no folder has that name)"):

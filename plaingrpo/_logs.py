@@ -46,7 +46,7 @@ class Rollouts:
                 {"step": int(head[1]), "mode": head[2].decode()} if head else _parse(self._path, offset, line)
             )
             if record["mode"] == mode:
-                self.offsets.setdefault(int(record["step"]), []).append(offset)  # type: ignore[call-overload]
+                self.offsets.setdefault(int(record["step"]), []).append(offset)
 
     def groups(self, step: int) -> Iterator[dict[str, Any]]:
         with self._path.open("rb") as file:

@@ -111,7 +111,7 @@ class Tally:
 
     def summary(self) -> dict[str, float]:
         """NaN stands for a metric with nothing to measure."""
-        streams, record = self._streams, {}
+        streams, record = self._streams, dict[str, float]()
         if "reward" in streams:
             record |= {"reward": streams["reward"].mean, "reward_std": streams["reward"].std}
             for name, stream in streams.items():
@@ -149,14 +149,12 @@ def cannot_learn(history: dict[str, float], rollouts: list[Rollout], summary: di
     history["generations"] = history.get("generations", 0) + 1 if stuck else 0
     if not stuck:
         return None
-    if cut_off:
-        effect = (
-            "every group ties, so the run cannot learn" if tied else "the run cannot learn from whole answers"
-        )
-        return f"nearly every answer is cut off, and {effect}. Raise --max_completion_length."
+    if (share := summary["completions/clipped_ratio"]) > 0.5:
+        effect = "every group ties, so the run cannot learn" if tied else "the run cannot learn to finish"
+        return f"{share:.0%} of the answers are cut off, and {effect}. Raise --max_completion_length."
     if summary["frac_unscored"] == 1:
         return "the reward returns None for every answer, so the run cannot learn. Check the answer column."
     return (
         f"every group ties (mean reward {summary['reward']:.3g}), so all advantages are 0 and the run cannot "
-        "learn. Check the reward on a few answers in rollouts.jsonl, or try easier data or more --num_generations."
+        "learn. Check the rewards in rollouts.jsonl, or try easier data or more --num_generations."
     )

@@ -121,7 +121,7 @@ def _fits(value: Any, kind: str) -> bool:
 
 
 def _checked(options: dict[str, Any]) -> dict[str, Any]:
-    checked = {}
+    checked: dict[str, Any] = {}
     for name, value in options.items():
         if (option := declared().get(name)) is None:
             raise refuse(name)

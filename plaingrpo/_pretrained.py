@@ -82,20 +82,16 @@ def open_source(name: str) -> Source:
 def model_config(source: Source) -> ModelConfig:
     top = source.json("config.json")
     c = {"model_type": "llama"} | top.get("text_config", {}) if top.get("model_type") == "idefics3" else top
-    kind, c = (
-        c.get("model_type"),
-        {key: value for key, value in c.items() if value is not None}
-        | {key: None for key in ("num_key_value_heads",) if key in c and c[key] is None},
-    )
+    # Null means "not set", except for the key/value heads, where it means one for each query head.
+    c = {key: value for key, value in c.items() if value is not None or key == "num_key_value_heads"}
+    kind, kinds, ropes = c.get("model_type"), ("llama", "qwen2", "qwen3"), ("default", "linear", "llama3")
     if kind is None and "format_version" in top:
         raise UserError(f"{source.name} is a run folder: its model is in {source.name}/final")
     rope = c.get("rope_scaling") or c.get("rope_parameters") or {}
     rope_type = rope.get("rope_type", rope.get("type", "default"))
     unsupported = {
-        f"model_type {kind!r} (llama, qwen2, qwen3 and idefics3 are)": kind
-        not in ("llama", "qwen2", "qwen3"),
-        f"RoPE scaling {rope_type!r} (linear and llama3 are)": rope_type
-        not in ("default", "linear", "llama3"),
+        f"model_type {kind!r} (llama, qwen2, qwen3 and idefics3 are)": kind not in kinds,
+        f"RoPE scaling {rope_type!r} (linear and llama3 are)": rope_type not in ropes,
         "partial_rotary_factor": (rope | c).get("partial_rotary_factor", 1) != 1,
         f"hidden_act {c.get('hidden_act')!r}": c.get("hidden_act", "silu") != "silu",
         "use_sliding_window": c.get("use_sliding_window"),
@@ -112,10 +108,9 @@ def model_config(source: Source) -> ModelConfig:
         scaling = {"rope_type": rope_type} | {key: rope[key] for key in needed.get(rope_type, [])}
         scaling["original_max_position_embeddings"] = rope.get("original_max_position_embeddings", context)
         pad = c.get("pad_token_id")
+        sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
         return ModelConfig(
-            **{
-                key: c[key] for key in ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
-            },
+            **{key: c[key] for key in sizes},
             num_attention_heads=heads,
             num_key_value_heads=c.get("num_key_value_heads", heads if kind == "llama" else 32) or heads,
             head_dim=c.get("head_dim", 128 if kind == "qwen3" else c["hidden_size"] // heads),
@@ -184,11 +179,8 @@ def _read_weights(model: Transformer, source: Source) -> None:
                         raise UserError(f"{path}: {name} {list(tensor.shape)} does not fit config.json")
         except (OSError, SafetensorError) as error:
             raise UserError(f"cannot read the weights in {path}: {error}") from error
-    if (
-        second_head is not None
-        and (embedding := missing.pop(stored_name(model, "embed_tokens.weight"), None)) is not None
-    ):
-        embedding.copy_(second_head)
+    if second_head is not None and (name := stored_name(model, "embed_tokens.weight")) in missing:
+        missing.pop(name).copy_(second_head)
     if missing:
         raise UserError(f"{source.name} lacks {len(missing)} of its weights, such as {next(iter(missing))}")
     if second_head is not None and not torch.equal(second_head, model.embed_tokens.weight):

@@ -5,6 +5,7 @@ rollouts and scores its share of the rows; the results are then summed or gather
 those have no share of the rows and the trainers none of the rollouts. Plain data travels as JSON.
 """
 
+import itertools
 import json
 import os
 import sys
@@ -19,6 +20,8 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed import PrefixStore  # type: ignore[attr-defined]
+from torch.distributed.rendezvous import rendezvous
 
 from plaingrpo import UserError
 from plaingrpo._console import Interrupted, write
@@ -27,6 +30,7 @@ from plaingrpo.sampler import Completion
 
 T = TypeVar("T")
 
+_RUNS = itertools.count()  # torchrun's store outlives a run, so each run in a process needs keys of its own
 _BEAT = 0.25  # seconds between a rank's signs of life
 _DTYPES = {
     "float64": torch.float64,
@@ -50,11 +54,8 @@ class Ranks:
                 f"--sampler_ranks {samplers} leaves none of the {self.world} ranks to train. "
                 f"Start at least {samplers + 1} with torchrun --nproc-per-node."
             )
-        self.samplers, self.trainers, self.timeout = (
-            samplers,
-            self.world - samplers,
-            timeout,
-        )  # trainers come first
+        self.trainers, self.samplers = self.world - samplers, samplers  # in this order
+        self.timeout = timeout
         self.is_main, self.trains = self.rank == 0, self.rank < self.trainers
         self.version = 0  # updates in the weights that this rank samples with
         self.seconds = 0.0  # spent communicating, or waiting to
@@ -111,11 +112,9 @@ class Ranks:
         """Rank 0 announces the trained tensors by name, dtype and shape, and then broadcasts them."""
         if self.samplers or (to_all and self.world > 1):
             trained = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
-            listed = [[name, str(p.dtype), list(p.shape)] for name, p in trained.items()]
-            announced = self.from_main({"version": version, "tensors": listed} if self.is_main else None)
-            assert announced is not None
-            version, tensors = announced["version"], announced["tensors"]  # type: ignore[assignment]
-            for name, dtype, shape in tensors if to_all or self.is_main or not self.trains else ():  # type: ignore[attr-defined]
+            listed = [(name, str(p.dtype), list(p.shape)) for name, p in trained.items()]
+            version, listed = self.from_main((version, listed if self.is_main else []))
+            for name, dtype, shape in listed if to_all or self.is_main or not self.trains else []:
                 if name not in trained or list(trained[name].shape) != shape:
                     raise UserError(
                         f"rank 0 sends {name} of shape {shape}, which rank {self.rank} does not have"
@@ -136,10 +135,9 @@ class Ranks:
             return
         timeout = timedelta(seconds=self.timeout)
         try:  # starting up may take longer than a short timeout allows
-            store, _, _ = next(dist.rendezvous("env://", timeout=max(timeout, timedelta(seconds=120))))
-            self._store = dist.PrefixStore(
-                f"plaingrpo{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store
-            )
+            store, _, _ = next(rendezvous("env://", timeout=max(timeout, timedelta(seconds=120))))
+            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+            self._store = PrefixStore(f"plaingrpo {attempt} {next(_RUNS)}", store)
             self._store.set(f"beat{self.rank}", "0 0")
             self._store.wait([f"beat{rank}" for rank in range(self.world)])
             backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
@@ -175,10 +173,8 @@ class Ranks:
         beat, cause = 0, None
         while not done.wait(_BEAT) and not cause:
             beat += 1
-            try:
+            with suppress(RuntimeError):
                 self._store.set(f"beat{self.rank}", f"{beat} {int(self._waiting)}")
-            except RuntimeError:
-                pass
             cause = self._failure()
         if cause and not done.wait(8 * _BEAT):  # a rank that is not stuck gets there by itself
             write(f"error: {cause}", sys.stderr)
@@ -212,5 +208,5 @@ class Ranks:
         if silent := [rank for rank in range(self.world) if before[rank] == after[rank]]:
             return f"rank {silent[0]} was killed or is frozen. Continue with --resume."
         if busy := [rank for rank in range(self.world) if after[rank].endswith(b" 0")]:
-            return f"rank {busy[0]} hangs: the others waited --ddp_timeout {self.timeout} s. Continue with --resume."
+            return f"rank {busy[0]} hangs: it missed --ddp_timeout {self.timeout} s. Continue with --resume."
         return f"the ranks lost contact: {error}"

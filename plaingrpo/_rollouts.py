@@ -130,7 +130,7 @@ def read_replay(path: Path, loader: Loader) -> tuple[Data, int | None]:
         )
 
     def read_group(line: dict[str, Any]) -> list[Rollout]:
-        G, group = loader.cfg.num_generations, []
+        G, group = loader.cfg.num_generations, list[Rollout]()
         columns = {name: line[name] for name in ("completion_ids", "rewards")}
         columns |= {name: line.get(name) or [None] * G for name in ("logps", "finish_reasons", "later_turns")}
         for name, column in columns.items():

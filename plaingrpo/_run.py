@@ -48,7 +48,7 @@ def out_of_memory(what: str) -> Iterator[None]:
         raise UserError(f"out of memory. Lower {what}.") from error
 
 
-@dataclass
+@dataclass(repr=False)  # a repr would hold all of the data
 class Run:
     cfg: "Config"
     plan: Plan

@@ -85,8 +85,8 @@ class Scorer:
             for parameter in _named_parameters(function)[0].values():
                 if parameter.default is parameter.empty and fold(parameter.name) not in usable:
                     raise UserError(
-                        f"the reward {name!r} needs {parameter.name!r}, which {data.name} lacks (its columns: "
-                        f"{', '.join(data.columns):.200}). Set --answer_column, or choose another --reward."
+                        f"the reward {name!r} needs {parameter.name!r}, but {data.name} has only "
+                        f"{', '.join(data.columns):.200}. Set --answer_column, or choose another --reward."
                     )
 
     def __call__(self, rollouts: list[Rollout], data: Data, state: SimpleNamespace) -> None:

@@ -78,8 +78,8 @@ def _prepare(
     size, _ = batch_sizes(cfg, ranks.trainers)
     if size != cfg.per_device_train_batch_size:
         warn(
-            f"batch size {cfg.per_device_train_batch_size} × accumulation {cfg.gradient_accumulation_steps} × "
-            f"{count(ranks.trainers, 'rank')} is no multiple of num_generations {size}, so "
+            f"batch size {cfg.per_device_train_batch_size} × accumulation {cfg.gradient_accumulation_steps} "
+            f"× {count(ranks.trainers, 'rank')} is no multiple of num_generations {size}, so "
             f"per_device_train_batch_size is set to {size}."
         )
         cfg = replace(cfg, per_device_train_batch_size=size)
@@ -187,9 +187,7 @@ def _open_folder(run: Run, stack: ExitStack) -> None:
                     f"{folder} is a finished run with no checkpoint. Start a new run with --model "
                     f"{folder / 'final'}, or move final/ away to train this one again from the start."
                 )
-            if (
-                then["inputs"]["code"] != run.config["inputs"]["code"]
-            ):  # allowed: it may be the fix for a crash
+            if then["inputs"]["code"] != run.config["inputs"]["code"]:  # it may be the fix for a crash
                 warn("the files that hold your functions have changed since the run began.")
         else:
             write_config(folder, run.config)

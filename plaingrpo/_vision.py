@@ -38,8 +38,8 @@ class _Layer(nn.Module):
             self.self_attn[f"{n}_proj"](y).unflatten(2, (self.heads, -1)).transpose(1, 2) for n in "qkv"
         )
         x = x + self.self_attn["out_proj"](F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
-        x = x + self.mlp["fc2"](F.gelu(self.mlp["fc1"](self.layer_norm2(x).to(dtype)), approximate="tanh"))
-        return x
+        inner = F.gelu(self.mlp["fc1"](self.layer_norm2(x).to(dtype)), approximate="tanh")
+        return torch.add(x, self.mlp["fc2"](inner))
 
 
 class _Tower(nn.Module):

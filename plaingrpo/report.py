@@ -20,18 +20,21 @@ _SETTINGS = (
     "temperature learning_rate beta seed"
 ).split()
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 1040px; margin: 2em auto; padding: 0 1em; color: #1c2128 }
-h1, dd { overflow-wrap: anywhere } h2 { margin-top: 1.8em } h3 { margin: 1.6em 0 .4em } .quiet { color: #59636e }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 1040px; margin: 2em auto; padding: 0 1em }
+body { color: #1c2128 } .quiet { color: #59636e }
+h1, dd { overflow-wrap: anywhere } h2 { margin-top: 1.8em } h3 { margin: 1.6em 0 .4em }
 dl { display: flex; flex-wrap: wrap; gap: .3em 1.8em } dt { color: #59636e; font-size: 13px } dd { margin: 0 }
 .curves { display: grid; grid-template-columns: repeat(auto-fill, minmax(300px, 1fr)); gap: 1.2em }
 figure { margin: 0 } figure img { width: 100% } figcaption { font-size: 13px; color: #59636e }
 figcaption b { color: #1c2128; font-size: 15px; display: block }
 table { border-collapse: collapse; width: 100%; margin-bottom: 1.4em; table-layout: fixed }
 th, td { text-align: left; vertical-align: top; padding: .25em .6em; border-bottom: 1px solid #e4e7eb }
-th { font-size: 13px; color: #59636e } .number { text-align: right; width: 5.2em; font-variant-numeric: tabular-nums }
+th { font-size: 13px; color: #59636e }
+.number { text-align: right; width: 5.2em; font-variant-numeric: tabular-nums }
 .text { font: 13px/1.7 ui-monospace, monospace; white-space: pre-wrap; overflow-wrap: anywhere }
 .prompt { background: #f3f5f7; padding: .5em .7em; border-radius: 4px; max-height: 14em; overflow: auto }
-.up { color: #116329 } .down { color: #b3261e } .text span { padding: 1px 0; margin-right: 1px } em { color: #59636e }
+.up { color: #116329 } .down { color: #b3261e }
+.text span { padding: 1px 0; margin-right: 1px } em { color: #59636e }
 """ + "".join(f".p{n} {{ background: rgba(255, 140, 0, {0.075 * (9 - n):.2f}) }}" for n in range(10))
 
 
@@ -140,7 +143,8 @@ def write_report(folder: str | _os.PathLike[str]) -> Path:
     title = _text(folder.absolute().name)
     page = f"""<!doctype html><html lang=en><meta charset=utf-8>
 <meta name=viewport content="width=device-width, initial-scale=1">
-<meta http-equiv=Content-Security-Policy content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
+<meta http-equiv=Content-Security-Policy
+ content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
 <title>{title}: plaingrpo</title><style>{_STYLE}</style>
 <h1>{title}</h1><p>{headline}</p><dl>{"".join(settings)}</dl>
 <h2>Curves</h2>{_curves.figures(records)}

@@ -37,21 +37,19 @@ def _each(slot: str, table: dict[str, Any]) -> Iterator[Cause]:
 def advantage_causes(trace: Trace, cfg: Config) -> Iterator[Cause]:
     yield from _flag("scale_rewards", ["group", "batch", "none"], cfg.scale_rewards)
     rows, groups = torch.arange(len(trace["group"])), int(trace["group"].max()) + 1
+    runs, tiled = rows * groups // len(rows), rows % groups
     yield from _each(
         "group",
         {
-            "rows are grouped by position, in consecutive runs, and not by their group id": rows
-            * groups
-            // len(rows),
-            "rows are grouped by position, as if the prompts were tiled, and not by their group id": rows
-            % groups,
+            "rows are grouped by position, in consecutive runs, and not by their group id": runs,
+            "rows are grouped by position, as if the prompts were tiled, and not by their group id": tiled,
             "the baseline is the mean of the whole batch, not of each group": rows * 0,
         },
     )
     yield from _each(
         "spread",
         {
-            "the advantages use the population standard deviation (n), not the sample one (n - 1)": "population",
+            "the advantages use the population standard deviation (over n, not n - 1)": "population",
             "the advantages are divided by the variance, not by the standard deviation": "variance",
         },
     )

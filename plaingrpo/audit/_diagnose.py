@@ -1,4 +1,4 @@
-"""Searches for the fewest causes that reproduce a trace's numbers. What does not reproduce them is not said."""
+"""Searches for the fewest causes that reproduce a trace's numbers. Nothing else is ever suggested."""
 
 from collections.abc import Callable, Iterable
 from itertools import combinations
@@ -108,7 +108,7 @@ def _fit_factor(
         proven = "logps_grad" in factors and factors["logps_grad"] != 1
         # On the loss alone, a factor means something only if its neighbours would not fit as well.
         if not proven and not (
-            0 < abs(factors["loss"])
+            abs(factors["loss"]) > 0
             and max(abs(factors["loss"]), 1 / abs(factors["loss"])) <= 64
             and expected["loss"].above < 2e-3 * expected["loss"].value.abs()
         ):
@@ -133,7 +133,7 @@ def _roughly(values: dict[str, Tensor], actual: dict[str, Tensor], scaled: bool,
 def loss(step: Step, given: Expected | None) -> list[str]:
     """`given` is the trace's own advantages. Without them, their causes are searched here too."""
     cfg = step.config({})
-    actual = {stage: step.actual(stage) for stage in ("loss", "logps_grad") if stage in step.trace}
+    actual: dict[str, Tensor] = {s: step.actual(s) for s in ("loss", "logps_grad") if s in step.trace}
     causes = [*loss_causes(step.trace, cfg), *(() if given else advantage_causes(step.trace, cfg)), _FACTOR]
     slack = 0.25 if step.rounding("logps", "old_logps", *actual) > 1e-5 else 0.02
     cached: dict[Explanation, Expected] = {}
@@ -151,7 +151,7 @@ def loss(step: Step, given: Expected | None) -> list[str]:
             return None
         if scaled:
             factor = _fit_factor(step, slots, expected, actual)
-            return factor and (*(cause for cause in candidate if cause is not _FACTOR), factor)
+            return (*(cause for cause in candidate if cause is not _FACTOR), factor) if factor else None
         return candidate if all(agrees(expected[stage], x) for stage, x in actual.items()) else None
 
     # One coarse number is too little evidence: among so many candidates, some would fit it by chance.

@@ -112,7 +112,7 @@ class Step:
         mask = slots["mask"](self.mask) if "mask" in slots and "counted" not in slots else self.mask
         if slots.get("weights") is None:
             return token_weights(mask, self.config(slots))[:, None]
-        return (torch.ones_like(A) * slots["weights"](mask.sum(1).double(), A))[:, None]
+        return torch.ones_like(A).mul(slots["weights"](mask.sum(1).double(), A))[:, None]
 
     def quick(self, slots: Slots, A: Tensor) -> dict[str, Tensor]:
         """The loss and its gradient alone. Calls that differ only in their normaliser share the work."""

@@ -66,8 +66,9 @@ _CASES: dict[str, dict[str, Any]] = {
     "optimizer": {"weight_decay": 0.1, "max_grad_norm": 0.1, "adam_epsilon": 1e-3},
 }
 _RECORDED = (
-    "loss_type scale_rewards importance_sampling_level epsilon epsilon_high delta beta use_bias_correction_kl "
-    "mask_truncated_completions temperature adam_beta1 adam_beta2 adam_epsilon weight_decay"
+    "loss_type scale_rewards importance_sampling_level epsilon epsilon_high delta beta "
+    "use_bias_correction_kl mask_truncated_completions temperature "
+    "adam_beta1 adam_beta2 adam_epsilon weight_decay"
 ).split()
 _README = """\
 # GRPO golden cases

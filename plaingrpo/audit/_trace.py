@@ -110,9 +110,8 @@ def read_trace(source: str | os.PathLike[str] | Mapping[str, Any]) -> tuple[Trac
         letters = _SHAPES[name]
         expected = [sizes.setdefault(letter, x.shape[-1] if x.dim() else 0) for letter in letters]
         if list(x.shape) != expected:
-            raise UserError(
-                f"{name} has shape {list(x.shape)}, but must be {'×'.join(letters) or 'a scalar'} = {expected}"
-            )
+            wanted = f"{'×'.join(letters)} = {expected}" if letters else "a scalar"
+            raise UserError(f"{name} has shape {list(x.shape)}, but must be {wanted}")
         if x.is_complex() or (x.is_floating_point() and x.element_size() < 2):
             raise UserError(f"{name} must hold real numbers of 16 bits or more, not {x.dtype}")
         if name.endswith("mask"):

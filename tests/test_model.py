@@ -1,0 +1,168 @@
+"""Each fast path of the model against its slow twin."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.overrides import TorchFunctionMode
+
+import helpers
+from helpers import close, gradients, plain_logps, table_model, transformer
+from plaingrpo import model as model_module
+from plaingrpo._data import Data
+from plaingrpo._kernels import keep_gradients
+from plaingrpo._rollouts import Rollout, to_batch
+from plaingrpo.collate import _share_prompts, collate, next_token_targets, pack
+from plaingrpo.grpo import _logps
+from plaingrpo.model import KVCache, _rotation, sequences
+from plaingrpo.sampler import Completion
+
+GROUPS = [([1, 2, 3], [[4, 5], [2], [7, 8, 9, 2]]), ([9], [[3, 3, 3], [5, 2]])]
+PAIRS = [(prompt, completion) for prompt, completions in GROUPS for completion in completions]
+
+
+def batch_of(groups):
+    rollouts = [
+        Rollout(row, n, [Completion(prompt, ids, [], "stop")])
+        for row, (prompt, completions) in enumerate(groups)
+        for n, ids in enumerate(completions)
+    ]
+    return to_batch(rollouts, Data("test", pictures=[()] * len(groups)), False)
+
+
+def collated_logps(model, batch):
+    targets = next_token_targets(batch)
+    hidden = model(batch["input_ids"], batch["position_ids"], batch.get("attention_mask"))
+    return model.logps(hidden[targets >= 0], targets[targets >= 0], 0.7)[0]
+
+
+@pytest.mark.parametrize("layout", ["padded", "padding-free", "packed", "shared", "checkpointed", "buffers"])
+@pytest.mark.parametrize("tied", [False, True])
+def test_every_layout_agrees_with_one_at_a_time(layout, tied, monkeypatch):
+    monkeypatch.setattr(model_module, "_VOCAB_TILE", 5)
+    model = transformer(tie_word_embeddings=tied, qk_norm=True, qkv_bias=True, pad_token_id=2)
+    expected = torch.cat([plain_logps(model, *pair, 0.7) for pair in PAIRS])
+    expected_gradients = gradients(model, expected.sin().sum())  # the same sum in any order
+
+    examples = [{"input_ids": p + c, "completion_mask": [0] * len(p) + [1] * len(c)} for p, c in PAIRS]
+    model.activation_checkpointing = layout == "checkpointed"
+    model.zero_grad()
+    if layout == "buffers":
+        keep_gradients(model)
+    if layout in ("padded", "padding-free"):
+        logps = collated_logps(model, collate(examples, 2, layout == "padding-free", 8))
+    elif layout == "packed":
+        logps = collated_logps(model, collate(pack(examples, 9), 2))
+    else:
+        logps = _logps(model, batch := batch_of(GROUPS), 0.7)[0][batch.loss_mask]
+    close(logps.sort().values, expected.sort().values) if layout == "packed" else close(logps, expected)
+    logps.sin().sum().backward()
+    close({name: p.grad for name, p in model.named_parameters()}, expected_gradients)
+
+
+def test_a_group_encodes_its_prompt_once_and_no_padding():
+    inputs, predictors = _share_prompts(batch_of([([10, 11], [[12, 13, 14], [15, 16]])]))
+    assert inputs["input_ids"].tolist() == [[10, 11, 12, 13, 15]]
+    assert inputs["position_ids"].tolist() == [[0, 1, 2, 3, 2]]
+    assert predictors.tolist() == [1, 2, 3, 1, 4]
+
+
+@given(st.lists(st.integers(0, 5), min_size=1, max_size=14))
+def test_sequences_follow_the_one_rule(positions):
+    seen = {}
+    for context, run in sequences(positions, range(len(positions))):
+        seen |= {i: context + run[:n] for n, i in enumerate(run)}
+    assert seen == {
+        i: [j for j in range(i) if positions[j] < min(positions[j + 1 : i + 1])] for i in range(len(positions))
+    }
+
+
+def test_packed_sequences_cannot_see_each_other_through_an_all_ones_mask():
+    model, outputs = transformer(), []
+    for first in ([1, 2, 3], [7, 8, 9]):
+        batch = collate([{"input_ids": first}, {"input_ids": [4, 5]}], padding_free=True)
+        assert batch["attention_mask"].all()
+        outputs.append(model(batch["input_ids"], batch["position_ids"], batch["attention_mask"])[0, 3:])
+    close(outputs[0], outputs[1], 0)
+    close(outputs[0], model(torch.tensor([[4, 5]]))[0])
+
+
+@pytest.mark.parametrize("pad", [0, 5, 16])
+def test_left_padding_is_not_attended_and_shifts_no_position(pad, monkeypatch):
+    model, seen = transformer(), []
+    monkeypatch.setattr(model_module, "_rotation", lambda *args: seen.append(args[1]) or _rotation(*args))
+    ids, mask = torch.tensor([[pad] * 3 + [5, 6], [1, 2, 3, 4, 5]]), torch.tensor([[0, 0, 0, 1, 1], [1] * 5])
+    hidden = model(ids, attention_mask=mask)
+    assert seen[0][0, 3:].tolist() == [0, 1]
+    close(hidden[0, 3:], model(torch.tensor([[5, 6]]))[0])
+    close(model(ids, torch.arange(5).expand(2, 5), mask)[0, 3:], hidden[0, 3:])
+    assert all(x.isfinite().all() for x in gradients(model, hidden[mask.bool()].sum()).values())
+
+
+@pytest.mark.parametrize("pieces", [[3, 1, 1, 1, 1], [1, 2, 1, 1, 1, 1], [2, 5]])
+def test_cached_equals_uncached(pieces):
+    model, ids = transformer(), torch.tensor([[3, 1, 4, 1, 5, 9, 2], [2, 7, 1, 8, 2, 8, 1]])
+    cache, positions = KVCache(model, 2, 7), torch.arange(7).expand(2, 7)
+    steps = zip(ids.split(pieces, 1), positions.split(pieces, 1), strict=True)
+    with torch.no_grad():
+        close(torch.cat([model(x, at, cache=cache) for x, at in steps], 1), model(ids))
+
+
+def test_exactly_the_completion_tokens_are_scored():
+    model = table_model([[0.7 if j == (i + 1) % 4 else 0.1 for j in range(4)] for i in range(4)])
+    close(_logps(model, batch_of([([0, 1], [[2, 3]])]), 1.0)[0], [[-0.356675, -0.356675]], 1e-6)
+
+
+def test_temperature_is_in_the_log_prob_and_the_entropy():
+    logps, entropy = _logps(table_model([[0.75, 0.25]] * 2), batch_of([([1], [[0]])]), 0.5)
+    close(logps, [[-0.105361]], 1e-6)
+    close(entropy, [[0.325083]], 1e-6)
+
+
+def test_entropy_across_tiles(monkeypatch):
+    monkeypatch.setattr(model_module, "_VOCAB_TILE", 4)
+    model = transformer()
+    hidden = 30 * model(torch.tensor([[1, 2, 3]]))[0]  # peaked, so that some tiles hold almost nothing
+    expected = torch.distributions.Categorical(logits=model.lm_head(hidden)).entropy()
+    close(model.logps(hidden, torch.tensor([0, 5, 16]))[1], expected)
+
+
+def test_lookups_give_the_pad_row_no_gradient():
+    model = transformer(pad_token_id=2)
+    rows = gradients(model, plain_logps(model, [1, 2, 3], [4]).sum())["embed_tokens.weight"]
+    assert rows.any(1).nonzero().flatten().tolist() == [1, 3]
+
+
+def test_bfloat16_keeps_positions_and_the_softmax_exact(monkeypatch):
+    model, seen = transformer(dtype=torch.float32, vocab_size=50_000), []
+    model.bfloat16_compute = True
+    model.lm_head.weight.detach().zero_()
+    monkeypatch.setattr(model_module, "_rotation", lambda *args: seen.append(_rotation(*args)) or seen[-1])
+    hidden = model(torch.tensor([[1, 1]]), torch.tensor([[256, 257]]))[0]
+    close(seen[0][0][0, :, 0, 0], [math.cos(256), math.cos(257)], 1e-6)
+    close(model.logps(hidden, torch.tensor([0, 7]))[0], [-10.819778] * 2, 2e-6)
+
+
+def test_no_tensor_holds_tokens_by_vocabulary_or_the_square_of_a_pack():
+    class Largest(TorchFunctionMode):
+        size = 0
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            out = function(*args, **(kwargs or {}))
+            self.size = max(self.size, out.numel() if isinstance(out, torch.Tensor) else 0)
+            return out
+
+    model = transformer(vocab_size=20_000, dtype=torch.float32)
+    batch = batch_of([([1] * 40, [[3] * 50] * 8)] * 8)  # 3,200 scored tokens in a pack of 3,456
+    with Largest() as largest:
+        _logps(model, batch, 1.0)[0].sum().backward()
+    assert largest.size <= 3200 * model_module._VOCAB_TILE < 3456**2
+
+
+def test_bad_inputs_are_refused(model):
+    with pytest.raises(ValueError, match="text-only"):
+        helpers.open_model(model)(torch.tensor([[1]]), pixel_values=[torch.zeros(1)])
+    with pytest.raises(ValueError, match="position_ids"):
+        transformer()(torch.tensor([[1]]), cache=KVCache(transformer(), 1, 4))
