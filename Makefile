@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 RUN_PACKAGES = torch numpy safetensors tokenizers huggingface_hub jinja2 tqdm matplotlib pillow pyarrow
 
-.PHONY: run test lint parity mutants bench bench-growth bench-ranks bench-data bench-audit seeds variants
+.PHONY: run test slow lint parity mutants bench bench-growth bench-ranks bench-data bench-audit seeds variants
 
 run: $(VENV)/.run  ## train; flags go in ARGS="..."
 	$(BIN)/python grpo.py $(ARGS)
 
 test: $(VENV)/.test  ## offline
-	$(BIN)/python -m pytest -q -n 2 --ignore tests/parity $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --ignore tests/parity --ignore tests/slow $(ARGS)
+
+slow: $(VENV)/.test  ## offline; the shapes and guess tasks, trained in full
+	$(BIN)/python -m pytest -q -n 2 tests/slow $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -20,13 +23,16 @@ parity: $(VENV)/.parity  ## against transformers, TRL and peft; downloads three 
 	$(BIN)/python -m pytest -q tests/parity $(ARGS)
 
 mutants: $(VENV)/.test  ## plant known faults in a copy of the source; each must fail a test
-	$(BIN)/python tests/mutants.py $(ARGS)
+	$(BIN)/python -m tests.mutants $(ARGS)
 
 bench: $(VENV)/.parity  ## speed and memory beside TRL
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
-bench-growth bench-ranks bench-data bench-audit: bench-%: $(VENV)/.test
+bench-growth bench-ranks bench-data: bench-%: $(VENV)/.run
 	$(BIN)/python -m benchmarks.$* $(ARGS)
+
+bench-audit: $(VENV)/.run  ## the audit kit's false alarms and diagnosis rate
+	$(BIN)/python -m tests.planted
 
 seeds variants: $(VENV)/.run  ## the sort task on five seeds: its recipe, or each loss type
 	$(BIN)/python -m benchmarks.learning $@ $(ARGS)

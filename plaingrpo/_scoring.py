@@ -5,6 +5,7 @@ import inspect
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -36,11 +37,10 @@ def completion_of(rollout: Rollout, data: Data) -> Any:
 
 
 def inputs_of(rollouts: list[Rollout], data: Data) -> dict[str, list[Any]]:
-    """The columns, prompts and completions, each with an entry for each rollout."""
-    rows = [rollout.row for rollout in rollouts]
-    inputs = {name: [data.rows[row].get(name) for row in rows] for name in data.columns if name != "prompt"}
-    return inputs | {
-        "prompts": [data.prompts[row] for row in rows],
+    """The columns, prompts and completions, each with an entry for each rollout. All are copies."""
+    rows = [deepcopy(data.rows[rollout.row]) for rollout in rollouts]
+    return {name: [row.get(name) for row in rows] for name in data.columns if name != "prompt"} | {
+        "prompts": [deepcopy(data.prompts[rollout.row]) for rollout in rollouts],
         "completions": [completion_of(rollout, data) for rollout in rollouts],
         "completion_ids": [[token for turn in rollout.turns for token in turn.ids] for rollout in rollouts],
     }
@@ -127,11 +127,9 @@ class Scorer:
         named, takes_others = _named_parameters(function)
         offered: dict[str, Any] = inputs_of(rollouts, data)
         offered = {fold(name): values for name, values in offered.items()} | offered
-        answers = [data.answers[rollout.row] for rollout in rollouts]
-        if function in BUILT_IN.values() or (
-            "answer" not in offered and any(x is not None for x in data.answers)
-        ):
-            offered["answer"] = answers
+        has_answers = any(answer is not None for answer in data.answers)
+        if function in BUILT_IN.values() or (has_answers and "answer" not in offered):
+            offered["answer"] = [deepcopy(data.answers[rollout.row]) for rollout in rollouts]
         offered |= {"trainer_state": state, "log_metric": log_metric, "log_extra": log_extra}
         if "finish_reasons" in named:
             offered["finish_reasons"] = [rollout.turns[-1].finish_reason for rollout in rollouts]

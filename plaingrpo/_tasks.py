@@ -124,7 +124,6 @@ def tiny_model(task: str | None) -> Source | None:
             "tokenizer_class": "PreTrainedTokenizerFast",
             "eos_token": "<eos>",
             "pad_token": "<eos>",
-            "chat_template": _TEMPLATE,
         },
     }
     if task == "shapes":
@@ -142,7 +141,8 @@ def tiny_model(task: str | None) -> Source | None:
             "max_image_size": {"longest_edge": 32},
         }
     encoded = {name: json.dumps(content).encode() for name, content in files.items()}
-    return Source(f"the {task} task's model", encoded | {"tokenizer.json": tokenizer.to_str().encode()})
+    encoded |= {"tokenizer.json": tokenizer.to_str().encode(), "chat_template.jinja": _TEMPLATE.encode()}
+    return Source(f"the {task} task's model", encoded)
 
 
 def _wrong_reply(task: str, row: Row, rng: random.Random) -> str:

@@ -2,8 +2,9 @@ import pytest
 import torch
 from hypothesis import settings
 
-import helpers
 from plaingrpo import _start
+
+import helpers
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

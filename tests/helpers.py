@@ -71,6 +71,7 @@ def write_model(folder, vision=False, bos=False, template=TEMPLATE, files=None, 
             "scale_factor": 2,
             "initializer_range": 0.2,
         }
+        contents["chat_template.jinja"] = template
         contents["processor_config.json"] = {"processor_class": "Idefics3Processor", "image_seq_len": 4}
         contents["preprocessor_config.json"] = {
             "image_processor_type": "Idefics3ImageProcessor",

@@ -33,7 +33,9 @@ def _heads(w, name, x, position, c):
     half, heads = c["head_dim"] // 2, []
     for head in _linear(w, f"{name}_proj", x).reshape(-1, 2 * half):
         head = _rms(head, w[f"{name}_norm.weight"], c["rms_norm_eps"]) if c["qk_norm"] else head
-        turned = [complex(head[j], head[j + half]) * np.exp(1j * position * _frequency(j, c)) for j in range(half)]
+        turned = [
+            complex(head[j], head[j + half]) * np.exp(1j * position * _frequency(j, c)) for j in range(half)
+        ]
         heads.append(np.array([z.real for z in turned] + [z.imag for z in turned]))
     return heads
 
@@ -99,7 +101,9 @@ def loss(new, old, ref, A, o, held=None):
         total = 0.0
         for t, logp in enumerate(row):
             steps = [x - y for x, y in zip((held or new)[i] if cispo else row, old[i], strict=True)]
-            ratio = math.exp(steps[t] if o["importance_sampling_level"] == "token" else sum(steps) / len(steps))
+            ratio = math.exp(
+                steps[t] if o["importance_sampling_level"] == "token" else sum(steps) / len(steps)
+            )
             if cispo:
                 total -= min(ratio, high) * A[i] * logp
             else:

@@ -72,7 +72,9 @@ def test_packing_keeps_every_example_whole_and_is_first_fit_decreasing(lengths):
 
     batch = collate(packs)
     targets, ids = next_token_targets(batch), batch["input_ids"]
-    assert sorted(ids[batch["attention_mask"].bool()].tolist()) == [x for e in examples for x in e["input_ids"]]
+    assert sorted(ids[batch["attention_mask"].bool()].tolist()) == [
+        x for e in examples for x in e["input_ids"]
+    ]
     assert torch.equal(batch["position_ids"], ids % 100)
     assert torch.equal(targets[targets >= 0], ids[targets >= 0] + 1)
     assert (targets >= 0).sum() == sum(lengths) - len(lengths)
@@ -115,7 +117,11 @@ FILLED, METADATA = {"loss_mask": False, "is_last_step": True}, ["uids", "traject
 def test_pad_batch_handles_every_field(name, mode, rows, pad_size):
     batch = make_batch(rows)
     padded = pad_batch(batch, pad_size, mode)
-    column, original, added = getattr(padded, name), getattr(make_batch(rows), name), getattr(padded, name)[rows:]
+    column, original, added = (
+        getattr(padded, name),
+        getattr(make_batch(rows), name),
+        getattr(padded, name)[rows:],
+    )
     assert len(padded) == rows + pad_size and all(map(same, column, original))
     if name in METADATA:
         assert len(set(added) - set(original)) == len(added) == (pad_size if mode == "train_batch" else 0)
@@ -130,7 +136,10 @@ def test_pad_batch_handles_every_field(name, mode, rows, pad_size):
 
 def test_pad_batch_refuses_what_it_cannot_do():
     batch = make_batch(1)
-    for bad in ({"rewards": torch.zeros(1, device="meta")}, {"pixel_values": [torch.zeros(1, device="meta")]}):
+    for bad in (
+        {"rewards": torch.zeros(1, device="meta")},
+        {"pixel_values": [torch.zeros(1, device="meta")]},
+    ):
         with pytest.raises(ValueError, match=f"CPU batches only, and {next(iter(bad))}"):
             pad_batch(replace(batch, **bad), 1, "train_batch")
     with pytest.raises(ValueError, match="mode"):

@@ -3,11 +3,12 @@ import weakref
 
 import pytest
 
-import helpers
-from helpers import close, run, write_rows
 from plaingrpo import UserError
 from plaingrpo._metrics import pass_at_k
 from plaingrpo.grpo import Config, evaluate
+
+import helpers
+from helpers import close, run, write_rows
 
 
 def test_evaluation_leaves_training_bit_identical_and_lands_in_its_own_records(base, eval_file):
@@ -16,16 +17,25 @@ def test_evaluation_leaves_training_bit_identical_and_lands_in_its_own_records(b
     close(evaluated.weights, plain.weights, 0)
     assert evaluated.records("train") == plain.records()
     assert [record["step"] for record in evaluated.records("eval")] == [0, 1, 2, 3]
-    assert all(name.startswith("eval_") for r in evaluated.records("eval") for name in r.keys() - {"step", "mode"})
+    assert all(
+        name.startswith("eval_") for r in evaluated.records("eval") for name in r.keys() - {"step", "mode"}
+    )
     assert not any(name.startswith("eval") for record in plain.records() for name in record)
     assert {line["mode"] for line in evaluated.rollouts if line["prompt"].startswith("held")} == {"eval"}
 
 
 def test_every_row_counts_once_whatever_the_batch_size(base):
-    base |= {"eval_file": write_rows("e.jsonl", [{"prompt": "q", "score": x} for x in (0, 0, 1)]), "max_steps": 0}
+    base |= {
+        "eval_file": write_rows("e.jsonl", [{"prompt": "q", "score": x} for x in (0, 0, 1)]),
+        "max_steps": 0,
+    }
     base |= {"train_file": None, "num_generations_eval": 1, "reward": lambda score, **_: score}
     runs = [run(base, per_device_eval_batch_size=size) for size in (1, 2, 8)]
-    assert runs[1].series("eval_reward") == [1 / 3] and [line["row"] for line in runs[1].rollouts] == [0, 1, 2]
+    assert runs[1].series("eval_reward") == [1 / 3] and [line["row"] for line in runs[1].rollouts] == [
+        0,
+        1,
+        2,
+    ]
     for other in runs[1:]:
         other.assert_equal_up_to_rounding(runs[0])
 
@@ -39,7 +49,12 @@ def test_pass_at_k(base, eval_file):
 
 def test_compute_metrics_is_called_once_an_evaluation_with_everything(base, eval_file):
     calls = []
-    done = run(base, eval_file=eval_file, num_generations_eval=2, compute_metrics=lambda p: calls.append(p) or {"x": 7})
+    done = run(
+        base,
+        eval_file=eval_file,
+        num_generations_eval=2,
+        compute_metrics=lambda p: calls.append(p) or {"x": 7},
+    )
     assert done.series("eval_x") == [7, 7] and len(calls) == 2
     first, groups = calls[0], done.rollouts[:5]
     assert first["answer"] == first.answer == list("0011223344") and first.prompts[2] == "held 1"
@@ -75,7 +90,9 @@ def test_bad_metrics_are_refused(base, eval_file, result, cause):
 def test_held_out_rows_never_occur_in_training_even_if_they_repeat(base):
     rows = write_rows("repeats.jsonl", [{"prompt": f"p{n % 10}"} for n in range(30)])
     groups = run(base, train_file=rows, eval_holdout=0.2, max_steps=12).rollouts
-    held, trained = ({line["prompt"] for line in groups if line["mode"] == mode} for mode in ("eval", "train"))
+    held, trained = (
+        {line["prompt"] for line in groups if line["mode"] == mode} for mode in ("eval", "train")
+    )
     assert (len(held), len(trained), held & trained) == (2, 8, set())
 
 

@@ -8,8 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 
-import helpers
-from helpers import close, gradients, plain_logps, table_model, transformer
 from plaingrpo import model as model_module
 from plaingrpo._data import Data
 from plaingrpo._kernels import keep_gradients
@@ -18,6 +16,9 @@ from plaingrpo.collate import _share_prompts, collate, next_token_targets, pack
 from plaingrpo.grpo import _logps
 from plaingrpo.model import KVCache, _rotation, sequences
 from plaingrpo.sampler import Completion
+
+import helpers
+from helpers import close, gradients, plain_logps, table_model, transformer
 
 GROUPS = [([1, 2, 3], [[4, 5], [2], [7, 8, 9, 2]]), ([9], [[3, 3, 3], [5, 2]])]
 PAIRS = [(prompt, completion) for prompt, completions in GROUPS for completion in completions]
@@ -75,7 +76,8 @@ def test_sequences_follow_the_one_rule(positions):
     for context, run in sequences(positions, range(len(positions))):
         seen |= {i: context + run[:n] for n, i in enumerate(run)}
     assert seen == {
-        i: [j for j in range(i) if positions[j] < min(positions[j + 1 : i + 1])] for i in range(len(positions))
+        i: [j for j in range(i) if positions[j] < min(positions[j + 1 : i + 1])]
+        for i in range(len(positions))
     }
 
 

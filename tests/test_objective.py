@@ -5,8 +5,9 @@ import math
 import pytest
 import torch
 
-from helpers import close
 from plaingrpo.grpo import Config, _learning_rate, advantages, grpo_loss, mode, token_weights
+
+from helpers import close
 
 NAN = math.nan
 MASK = torch.tensor([[1, 0, 0], [1, 1, 1]]).bool()
@@ -32,12 +33,16 @@ def test_micro_batches_add_up_to_the_token_mean():
     loss, gradient = loss_and_gradient(logps, [1, -1], MASK)
     close(loss.total, 0.5)
     close(gradient, [[-0.25, 0, 0], [0.25, 0.25, 0.25]])
-    parts = [loss_and_gradient(logps[[n]], [A], MASK[[n]], weights=weights[[n]]) for n, A in enumerate([1, -1])]
+    parts = [
+        loss_and_gradient(logps[[n]], [A], MASK[[n]], weights=weights[[n]]) for n, A in enumerate([1, -1])
+    ]
     close(sum(part.total for part, _ in parts), 0.5)
     close(torch.cat([part for _, part in parts]), gradient)
 
 
-@pytest.mark.parametrize(("loss_type", "expected"), [("grpo", 0), ("dapo", 0.5), ("dr_grpo", 0.25), ("bnpo", 0.5)])
+@pytest.mark.parametrize(
+    ("loss_type", "expected"), [("grpo", 0), ("dapo", 0.5), ("dr_grpo", 0.25), ("bnpo", 0.5)]
+)
 @pytest.mark.parametrize(("padding", "copies"), [(0, 1), (4, 1), (0, 2)])
 def test_each_aggregation_ignores_padding_and_duplication(loss_type, expected, padding, copies):
     mask = torch.nn.functional.pad(MASK, (0, padding)).repeat(copies, 1)
@@ -62,7 +67,10 @@ def test_with_everything_masked_the_loss_is_zero(loss_type, level):
 def test_junk_outside_the_mask_reaches_neither_loss_nor_gradient(junk):
     logps, old, ref = (torch.full((2, 3), x) for x in (-1.0, -1.1, -0.5))
     clean, clean_gradient = loss_and_gradient(logps, [1, -1], MASK, old, ref, beta=0.1)
-    for dirty in ([logps.where(MASK, junk), old, ref.where(MASK, 0)], [logps, *(x.where(MASK, junk) for x in (old, ref))]):
+    for dirty in (
+        [logps.where(MASK, junk), old, ref.where(MASK, 0)],
+        [logps, *(x.where(MASK, junk) for x in (old, ref))],
+    ):
         loss, gradient = loss_and_gradient(dirty[0], [1, -1], MASK, *dirty[1:], beta=0.1)
         assert loss.total == clean.total and torch.equal(gradient, clean_gradient)
 
@@ -82,7 +90,11 @@ def test_the_ratio_is_clipped_for_each_token():
     loss, gradient = loss_and_gradient(logps, [1], mask, old)
     close(loss.total, -0.85)
     close(gradient, [[0, -0.25]])
-    close(loss_and_gradient(logps, [1], mask, old, importance_sampling_level="sequence")[0].total, -0.866025, 1e-6)
+    close(
+        loss_and_gradient(logps, [1], mask, old, importance_sampling_level="sequence")[0].total,
+        -0.866025,
+        1e-6,
+    )
 
 
 def test_clipping_is_counted_only_where_it_binds():

@@ -9,11 +9,12 @@ from dataclasses import asdict
 import pytest
 import torch
 
+from plaingrpo._pretrained import stored_name
+from plaingrpo.grpo import Config, advantages, grpo_loss, token_weights
+
 import helpers
 import oracle
 from helpers import close
-from plaingrpo._pretrained import stored_name
-from plaingrpo.grpo import Config, advantages, grpo_loss, token_weights
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ARCHITECTURES = {
@@ -101,7 +102,9 @@ def test_a_real_update_follows_the_oracles_finite_differences(base, model):
             moved[name][place] += step
             new = [oracle.logps(moved, sizes, prompt, ids, 0.8) for ids in completions]
             sides.append(oracle.loss(new, old, None, A, asdict(Config())))
-        close(weights[name][place] - after[stored_name(start, name)][place], (sides[0] - sides[1]) / 2e-5, 1e-8)
+        close(
+            weights[name][place] - after[stored_name(start, name)][place], (sides[0] - sides[1]) / 2e-5, 1e-8
+        )
 
 
 def test_the_expected_update_is_the_gradient_of_the_expected_reward():
@@ -116,8 +119,12 @@ def test_the_expected_update_is_the_gradient_of_the_expected_reward():
     expected_loss = 0
     for pair in itertools.product(completions, repeat=2):
         scored = torch.stack([logps(ids) for ids in pair])
-        A = advantages(torch.tensor([reward(ids) for ids in pair], dtype=torch.float64), torch.zeros(2), "none")
+        A = advantages(
+            torch.tensor([reward(ids) for ids in pair], dtype=torch.float64), torch.zeros(2), "none"
+        )
         loss = grpo_loss(scored, None, None, A, mask, token_weights(mask, cfg), cfg).total
         expected_loss += scored.sum().exp().detach() * loss
-    expected_reward = sum(helpers.plain_logps(model, [1], ids).sum().exp() * reward(ids) for ids in completions)
+    expected_reward = sum(
+        helpers.plain_logps(model, [1], ids).sum().exp() * reward(ids) for ids in completions
+    )
     close(helpers.gradients(model, expected_loss), helpers.gradients(model, -expected_reward / 2 / 2))

@@ -6,10 +6,11 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-import helpers
 from plaingrpo import UserError
 from plaingrpo._plan import Plan, batch_sizes
 from plaingrpo.grpo import Config
+
+import helpers
 
 small = st.integers(1, 4)
 
@@ -55,7 +56,9 @@ def test_updates_take_the_rows_that_a_micro_step_simulation_gives(b, W, K, S, mu
         assert len(set(prompts)) == len(prompts) == generations * B // G
     size = B // plan.parts_per_generation
     updates = [plan.parts(step) for step in range(plan.steps)]
-    assert [[(p.generation, p.index * size + n) for p in parts for n in range(size)] for parts in updates] == expected
+    assert [
+        [(p.generation, p.index * size + n) for p in parts for n in range(size)] for parts in updates
+    ] == expected
     assert [p.generation for parts in updates for p in parts if p.is_new] == list(range(2 * generations))
 
 

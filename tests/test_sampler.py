@@ -4,9 +4,10 @@ from collections import Counter
 import pytest
 import torch
 
-from helpers import close, plain_logps, table_model, transformer
 from plaingrpo import UserError, sampler
 from plaingrpo.sampler import Sampling, sample
+
+from helpers import close, plain_logps, table_model, transformer
 
 PROMPTS = [[1, 2, 3]] * 3 + [[4]] * 2 + [[5, 6, 7, 8, 9]] * 3
 
@@ -30,7 +31,9 @@ def test_log_probs_equal_one_full_pass(temperature):
 
 
 def test_the_float32_decoding_kernels_compute_the_same():
-    model = transformer(dtype=torch.float32, vocab_size=300, hidden_size=256, intermediate_size=256, mlp_bias=True)
+    model = transformer(
+        dtype=torch.float32, vocab_size=300, hidden_size=256, intermediate_size=256, mlp_bias=True
+    )
     for p in model.parameters():
         p.detach().mul_(0.2)
     for c in draw(model, PROMPTS, max_new_tokens=4):

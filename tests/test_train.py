@@ -8,12 +8,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-import helpers
-from helpers import close, run, write_model, write_rows
 from plaingrpo import UserError, grpo
 from plaingrpo._metrics import SAMPLER_GAP
 from plaingrpo._start import open_run
 from plaingrpo.grpo import Config, train
+
+import helpers
+from helpers import close, run, write_model, write_rows
 
 OFF_POLICY = {"num_iterations": 2, "beta": 0.1, "max_steps": 4}
 
@@ -51,7 +52,12 @@ def test_the_split_changes_neither_weights_nor_metrics(base, loss_type):
     base |= OFF_POLICY | {"loss_type": loss_type, "max_grad_norm": 0, "mask_truncated_completions": True}
     whole = run(base, per_device_train_batch_size=12)
     for size in (1, 3):
-        split = run(base, per_device_train_batch_size=size, gradient_accumulation_steps=12 // size, sampler_batch_size=5)
+        split = run(
+            base,
+            per_device_train_batch_size=size,
+            gradient_accumulation_steps=12 // size,
+            sampler_batch_size=5,
+        )
         split.assert_equal_up_to_rounding(whole)
 
 
@@ -190,7 +196,9 @@ def test_the_stop_token_is_trained_on_even_if_it_is_the_pad_token(base, model):
 
 def test_only_sampled_ids_are_trained_on(base, monkeypatch):
     """Lone bytes do not survive decoding, so any re-encoding would show. Nor is the prompt's reply trained on."""
-    chat = [{"role": role, "content": text} for role, text in (("user", "a"), ("assistant", "b"), ("user", "c"))]
+    chat = [
+        {"role": role, "content": text} for role, text in (("user", "a"), ("assistant", "b"), ("user", "c"))
+    ]
     seen, real = [], grpo._logps
     monkeypatch.setattr(grpo, "_logps", lambda model, batch, t: seen.append(batch) or real(model, batch, t))
     done = run(base, train_file=write_rows("chat.jsonl", [{"prompt": chat}] * 2), max_steps=1, beta=0.1)
@@ -199,12 +207,16 @@ def test_only_sampled_ids_are_trained_on(base, monkeypatch):
     assert len(seen) == 2 and done.series(SAMPLER_GAP)[0] < 1e-10
     for batch in seen:  # the reference, then the policy
         assert batch.completion_ids == sampled and batch.loss_mask.sum(1).tolist() == [*map(len, sampled)]
-        assert helpers.tokenizer().decode(batch.prompt_ids[0]) == "user\na\nassistant\nb\nuser\nc\nassistant\n"
+        assert (
+            helpers.tokenizer().decode(batch.prompt_ids[0]) == "user\na\nassistant\nb\nuser\nc\nassistant\n"
+        )
 
 
 def test_ids_beyond_the_tokenizer_are_sampled_and_scored_alike(base):
     done = run(base, model=write_model("roomy", vocab_size=600))
-    assert max(x for line in done.rollouts for ids in line["completion_ids"] for x in ids) >= helpers.VOCABULARY
+    assert (
+        max(x for line in done.rollouts for ids in line["completion_ids"] for x in ids) >= helpers.VOCABULARY
+    )
     assert max(done.series(SAMPLER_GAP)) < 1e-10
 
 
@@ -213,11 +225,15 @@ def test_a_non_finite_step_stops_before_the_weights_change(base, model, fault):
     with open_run(Config(**base)) as opened:
         opened.model.norm.weight.grad.fill_(math.inf if fault == "gradient" else 1)
         with pytest.raises(UserError, match=r"update 1 .* not applied"):
-            grpo._update(opened, grpo._optimizer(opened.model, opened.cfg), 0.1, math.nan if fault == "loss" else 0)
+            grpo._update(
+                opened, grpo._optimizer(opened.model, opened.cfg), 0.1, math.nan if fault == "loss" else 0
+            )
     close(opened.model.state_dict(), helpers.open_model(model).state_dict(), 0)
 
 
-@pytest.mark.parametrize("options", [{}, OFF_POLICY, {"steps_per_generation": 2, "gradient_accumulation_steps": 3}])
+@pytest.mark.parametrize(
+    "options", [{}, OFF_POLICY, {"steps_per_generation": 2, "gradient_accumulation_steps": 3}]
+)
 def test_replaying_a_runs_rollouts_reproduces_its_weights(base, eval_file, options):
     base |= {"max_steps": 5, "mask_truncated_completions": True} | options
     first = run(base, eval_file=eval_file)
@@ -251,7 +267,11 @@ def test_records_describe_the_run(base):
     assert (record["reward"], record["rewards/one/mean"], record["frac_reward_zero_std"]) == (2.5, 1, 1)
     done = run(base, reward=some, max_steps=1)
     [record], lengths = done.records(), [len(ids) for line in done.rollouts for ids in line["completion_ids"]]
-    assert (record["reward"], record["frac_unscored"], done.rollouts[0]["rewards"]) == (1, 0.25, [None, 1, 1, 1])
+    assert (record["reward"], record["frac_unscored"], done.rollouts[0]["rewards"]) == (
+        1,
+        0.25,
+        [None, 1, 1, 1],
+    )
     assert record["completions/mean_length"] == sum(lengths) / 8
     assert record["num_tokens"] == sum(lengths) + 4 * sum(len(line["prompt_ids"]) for line in done.rollouts)
 
@@ -261,7 +281,9 @@ def test_train_yields_what_it_logs_and_always_logs_the_last_step(base):
     assert [record["step"] for record in records] == [2, 3] and records == helpers.lines("out/metrics.jsonl")
     assert records[0]["reward"] == pytest.approx(sum(run(base).series("reward")[:2]) / 2)
     config = json.loads(Path("out/config.json").read_text())
-    assert (config["format_version"], config["generation_batch_size"]) == (1, 8) and config["versions"]["torch"]
+    assert (config["format_version"], config["generation_batch_size"]) == (1, 8) and config["versions"][
+        "torch"
+    ]
 
 
 def test_epochs_set_the_length(base):
@@ -279,7 +301,9 @@ def test_a_run_that_cannot_learn_says_why_once(base, capsys, score, stops, why):
     assert out.count("cannot learn") == 1 and why in out
 
 
-@pytest.mark.parametrize(("stage", "flag"), [("sample", "sampler_batch_size"), ("_logps", "train_batch_size")])
+@pytest.mark.parametrize(
+    ("stage", "flag"), [("sample", "sampler_batch_size"), ("_logps", "train_batch_size")]
+)
 def test_running_out_of_memory_names_the_flag(base, monkeypatch, stage, flag):
     monkeypatch.setattr(grpo, stage, lambda *_: torch.empty(2**58))
     with pytest.raises(UserError, match=f"out of memory. Lower .*{flag}"):
@@ -288,6 +312,8 @@ def test_running_out_of_memory_names_the_flag(base, monkeypatch, stage, flag):
 
 def test_a_forward_pass_holds_one_micro_batch_at_most(base, monkeypatch):
     sizes, real = [], grpo._logps
-    monkeypatch.setattr(grpo, "_logps", lambda model, batch, t: sizes.append(len(batch)) or real(model, batch, t))
+    monkeypatch.setattr(
+        grpo, "_logps", lambda model, batch, t: sizes.append(len(batch)) or real(model, batch, t)
+    )
     run(base, per_device_train_batch_size=2, generation_batch_size=16, beta=0.1)
     assert max(sizes) == 2

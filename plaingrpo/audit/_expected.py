@@ -41,6 +41,10 @@ class Expected:
         return Expected(self.value * factor, below * abs(factor), above * abs(factor))
 
 
+def _edges(cfg: Config) -> tuple[float, float]:
+    return 1 - cfg.epsilon, 1 + (cfg.epsilon if cfg.epsilon_high is None else cfg.epsilon_high)
+
+
 class Step:
     def __init__(self, trace: Trace, flags: dict[str, Any], precision: torch.dtype = torch.float64) -> None:
         self.trace, self.flags, self.precision, self.mask = trace, flags, precision, trace["completion_mask"]
@@ -89,16 +93,8 @@ class Step:
         with torch.enable_grad():
             leaf = self.logps.clone().requires_grad_()
             loss = grpo_loss(leaf, old, ref, A, mask, torch.ones_like(A), cfg)
-            high = 1 + (cfg.epsilon if cfg.epsilon_high is None else cfg.epsilon_high)
-            t = Terms(
-                leaf.where(mask, 0),
-                old.where(mask, 0),
-                ref.where(mask, 0),
-                A[:, None],
-                loss.ratio,
-                1 - cfg.epsilon,
-                high,
-            )
+            new, old, ref = (x.where(mask, 0) for x in (leaf, old, ref))
+            t = Terms(new, old, ref, A[:, None], loss.ratio, *_edges(cfg))
             policy = slots["policy"](t) if "policy" in slots else loss.policy
             terms = (policy + cfg.beta * (slots["kl"](t) if "kl" in slots else loss.kl)).where(mask, 0)
             [gradient] = torch.autograd.grad(terms.sum(), leaf)
@@ -129,7 +125,8 @@ class Step:
         """
         u = self.rounding("logps", "old_logps", "ref_logps", "advantages", "loss", "logps_grad")
         on_policy = torch.equal(self.logps[self.mask], self.old[self.mask])
-        d_old = 0 if on_policy else u * (self.logps.abs() + self.old.abs() + 2)
+        # Beside the log-probs, four values are rounded: the ratio, the clip's edge, and each of them times A.
+        d_old = 0 if on_policy else u * (self.logps.abs() + self.old.abs() + 4)
         d_ref, w = u * (self.logps.abs() + self.ref.abs()), self._weights(slots, A.value)
         terms, gradient, size = self._terms(slots, A.value, self.old, self.ref)
         moved, below, above = (torch.zeros_like(terms) for _ in range(3))
@@ -140,15 +137,17 @@ class Step:
             size = size.maximum(other[2])
         slack, loss = 4 * u * size, (w * terms).sum()
         tolerance = (w * (moved + slack)).sum(1).norm() + 4 * u * loss.abs()  # rows err independently
-        tiny = torch.finfo(
-            self.trace.get("logps_grad", w).dtype
-            if self.trace.get("logps_grad", w).is_floating_point()
-            else w.dtype
+        # Near either edge the two terms may round to a tie, and autograd then gives each half the gradient.
+        cfg = self.config(slots)
+        ratio = grpo_loss(self.logps, self.old, self.ref, A.value, self.mask, w[:, 0], cfg).ratio
+        tied = torch.stack([(ratio / edge - 1).abs() <= d_old for edge in _edges(cfg)]).any(0)
+        below, above = (x + (ratio * A.value.abs()[:, None] / 2).where(tied, 0) for x in (below, above))
+        stored = torch.finfo((self.trace.get("logps_grad", w) * 1.0).dtype)
+        # A gradient is largest right at the clip's edge, which may lie anywhere between the moved inputs.
+        below, above = (
+            w * (x * (1 + 2 * d_old) + slack) + stored.smallest_normal * stored.eps for x in (below, above)
         )
-        floor = tiny.smallest_normal * tiny.eps
         return {
             "loss": Expected(loss, tolerance, tolerance),
-            "logps_grad": Expected(
-                (w * gradient).where(self.mask, 0), w * (below + slack) + floor, w * (above + slack) + floor
-            ),
+            "logps_grad": Expected((w * gradient).where(self.mask, 0), below, above),
         }

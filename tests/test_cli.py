@@ -1,0 +1,159 @@
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from plaingrpo._cli import parse, run_command
+from plaingrpo._options import declared
+from plaingrpo.grpo import Config
+
+import helpers
+from helpers import ROOT, Folder, flags, python, run
+
+
+def test_flag_spellings():
+    options = parse(
+        "--max-steps=3 --beta 1e-2 --resume false --eval_greedy --shuffle-dataset False --top_k none".split()
+    )
+    assert [options[name] for name in ("max_steps", "beta", "eval_greedy", "shuffle_dataset")] == [
+        3,
+        0.01,
+        True,
+        False,
+    ]
+    assert parse(["--reward_weights", "-1", "2", "--system_prompt", "--a b"])["reward_weights"] == [-1, 2]
+
+
+def test_a_task_brings_its_recipe_and_flags_override_it():
+    assert (parse([])["task"], parse([])["max_completion_length"]) == ("sort", 6)
+    assert parse(["--learning_rate", "1e-6"])["learning_rate"] == 1e-6
+    assert parse(["--num_train_epochs", "1"])["max_steps"] == -1
+    own = parse(["--train_file", "x.csv"])
+    assert (own["task"], own["max_completion_length"], own["learning_rate"]) == (None, 512, 1e-6)
+
+
+def test_a_runs_config_repeats_it_and_flags_override_it(base):
+    first = run(base)
+    assert run_command(["--config", str(first.path / "config.json"), "--output_dir", "again"]) == 0
+    Folder("again").assert_identical(first)
+    assert run_command(["--config", "again/config.json", "--gradient_accumulation_steps", "2"]) == 0
+    [fresh] = Path("runs").iterdir()
+    assert json.loads((fresh / "config.json").read_text())["generation_batch_size"] == 16
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("--learning_rat 1", "did you mean --learning_rate"),
+        ("--use_vllm", "--use_vllm is not an option"),
+        ("--bf16", "use --dtype bfloat16"),
+        ("--loss_type sapo", "must be one of grpo, dapo"),
+        ("--max_steps many", "expected a whole number"),
+        ("--temperature 0", "--temperature must be above 0"),
+        ("--beta nan", "finite"),
+        ("--num_generations 1", "at least 2"),
+        ("--sync_ref_model", "does nothing without --beta"),
+        ("--lora_r 2 --lora_target_modules lm_head", "choose among q_proj"),
+        ("--train_file absent.csv", "absent.csv: there is no such file"),
+        ("--model ./absent", "neither a folder nor a hub name"),
+        ("--model .", "no config.json"),
+        ("--device cuda", "--device cuda cannot compute"),
+        ("--config absent.json", "cannot read the config"),
+        ("--max_steps 0", "needs --eval_file"),
+        ("--eval_steps 2", "needs --eval_file"),
+        ("--resume --output_dir absent", "no run to resume"),
+        ("--output_dir train.jsonl", "cannot make the run folder"),
+        ("--sampler_ranks 1", "torchrun"),
+        ("--seed 1 stray", "'stray' belongs to no flag"),
+    ],
+)
+def test_a_mistake_gives_one_message_and_status_2(base, capsys, words, cause):
+    assert run_command(flags(base) + words.split()) == 2
+    [message] = capsys.readouterr().err.splitlines()
+    assert message.startswith("error: ") and cause in message and not Path("runs").exists()
+
+
+def test_an_unknown_option_is_refused_in_python_too():
+    with pytest.raises(ValueError, match="entropy_coef is not an option"):
+        Config(entropy_coef=0.1)
+
+
+@pytest.mark.parametrize(("flag", "status"), [("--help", 0), ("--nonsense", 2)])
+def test_help_and_flag_errors_do_not_wait_for_torch(flag, status):
+    done = python("-X", "importtime", ROOT / "grpo.py", flag)
+    assert done.returncode == status and not re.search(r"\| +torch$", done.stderr, re.MULTILINE)
+
+
+def test_help_starts_with_examples_and_covers_every_option(capsys):
+    with pytest.raises(SystemExit):
+        parse(["--help"])
+    out = capsys.readouterr().out
+    assert out.index("examples:") < out.index("\nObjective:") < out.index("(default: dapo)")
+    assert list(declared()) == list(vars(Config())) and all(option.help for option in declared().values())
+    assert all(f"--{name}" in out for name in declared())
+
+
+@pytest.fixture
+def hub():
+    """A local stand-in for the hub that serves GSM8K's two paths. Yields the environment that leads to it."""
+    rows = [{"question": f"What is {n} + 1?", "answer": f"Add.\n#### {n + 1}"} for n in range(12)]
+    for split, part in (("train", rows[:8]), ("test", rows[8:])):
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(part), f"{split}-00000-of-00001.parquet")
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            path = Path(self.path.removeprefix("/datasets/openai/gsm8k/resolve/main/main/"))
+            body = path.read_bytes() if str(path) == path.name and path.exists() else b""
+            self.send_response(200 if body else 404)
+            for name, value in {
+                "Content-Length": len(body),
+                "ETag": path.stem,
+                "X-Repo-Commit": "a" * 40,
+            }.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        do_HEAD = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(Path("cache").absolute()),
+            "HF_HUB_CACHE": str(Path("cache/hub").absolute()),
+            "HF_HUB_OFFLINE": "0",
+            "NO_PROXY": "127.0.0.1",
+        }
+        server.shutdown()
+
+
+def test_gsm8k_comes_from_the_hub(hub, model):
+    options = {
+        "task": "gsm8k",
+        "model": model,
+        "max_steps": 1,
+        "max_completion_length": 4,
+        "output_dir": "out",
+    }
+    done = python(ROOT / "grpo.py", *flags(options), **hub)
+    assert done.returncode == 0, done.stderr
+    assert (
+        "train-00000-of-00001.parquet: 8 rows" in done.stdout
+        and len(Folder("out").series("eval_reward")) == 2
+    )
+
+
+@pytest.mark.parametrize(("reachable", "cause"), [(True, "does not serve it"), (False, "cannot be reached")])
+def test_an_unknown_model_or_no_network_gives_one_message(hub, reachable, cause):
+    hub |= {} if reachable else {"HF_ENDPOINT": f"http://127.0.0.1:{helpers.free_port()}"}
+    done = python(ROOT / "grpo.py", "--task", "addition", **hub)
+    assert done.returncode == 2 and len(done.stderr.splitlines()) == 1 and cause in done.stderr

@@ -1,0 +1,86 @@
+"""Files as people save them."""
+
+import json
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from plaingrpo import UserError, _files
+
+from helpers import load_data
+
+ROWS = [{"question": "Café, s'il vous plaît?", "answer": "007"}, {"question": "a\nb", "answer": "1,200"}]
+CSV = 'question,answer\n"Café, s\'il vous plaît?",007\n"a\nb","1,200"\n'
+SEMICOLONS = 'question;answer\nCafé, s\'il vous plaît?;007\n"a\nb";1,200\n'
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+SAVED = {
+    "clean.csv": CSV.encode(),
+    "bom.csv": CSV.encode("utf-8-sig"),
+    "crlf.csv": CSV.replace("\n", "\r\n").encode(),
+    "utf16.csv": CSV.encode("utf-16"),
+    "utf16-no-bom.csv": CSV.encode("utf-16-le"),
+    "windows.csv": CSV.encode("cp1252"),
+    "semicolons.csv": SEMICOLONS.encode(),
+    "excel-hint.csv": f"sep=;\n{SEMICOLONS}".encode(),
+    "tabs.tsv": SEMICOLONS.replace(";", "\t").encode(),
+    "blank-rows.csv": ("\n" + CSV.replace("007\n", "007\n,\n\n") + ",\n").encode(),
+    "title.csv": f"My problems, May\n\n{CSV}".encode(),
+    "names.CSV": CSV.replace("question,answer", " Question ,ANSWER ").encode(),
+    "clean.jsonl": JSONL.encode(),
+    "bom-crlf.jsonl": JSONL.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+    "utf16.jsonl": JSONL.encode("utf-16"),
+    "names.jsonl": JSONL.replace('"answer"', '"Answer "', 1).encode(),
+    "array.jsonl": json.dumps(ROWS, indent=2).encode(),
+    "array.json": json.dumps(ROWS).encode(),
+    "wrapped.json": json.dumps({"data": ROWS}).encode(),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_it_reads_like_the_clean_file(model, name):
+    Path(name).write_bytes(SAVED[name])
+    assert load_data(model, name).rows == ROWS
+
+
+def test_parquet(model):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), "data.parquet")
+    assert load_data(model, "data.parquet").rows == ROWS
+
+
+BROKEN = {
+    "comma.csv": (b"question,answer\na,1\nb,1,200\n", "line 3: the header has 2 columns, and this row 3"),
+    "short.csv": (b"question,answer\na,1\nb\n", "line 3: the header has 2 columns"),
+    "quote.csv": (b'question,answer\na,1\n"b,2\nc,3\n', "line 3: a quote is not closed"),
+    "twice.csv": (b"question,answer,answer\na,1,2\n", "line 1: the column 'answer' appears twice"),
+    "case.csv": (b"question,answer,Answer\na,1,2\n", "differ only in case"),
+    "mixed.csv": ("question\né\n".encode() + b"\xe9\n", "line 3: this is not valid utf-8"),
+    "blank.csv": (b"question,answer\na,1\n,2\n", r"row 2 \(line 3\): the prompt .* is missing or empty"),
+    "unnamed.csv": (b"text,label\na,1\n", r"\(text, label\).*--prompt_column"),
+    "header.csv": (b"question,answer\n", "holds no rows"),
+    "cut.jsonl": (b'{"prompt": "a"}\n{"prompt": "b', "line 2: this is not valid JSON"),
+    "cut.json": (b'[{"prompt": "a"},\n', "cut short"),
+    "twice.jsonl": (b'{"prompt": "a", "prompt": "b"}', "line 1: the key 'prompt' appears twice"),
+    "list.jsonl": (b'{"prompt": "a"}\n"b"\n', "line 2: a row must be an object"),
+    "role.jsonl": (b'{"prompt": [{"content": "a"}]}', 'row 1 .*needs a "role"'),
+    "surrogate.jsonl": (b'{"prompt": "\\ud800"}', "row 1 .*surrogate"),
+    "deep.jsonl": (b'{"prompt": "a", "x": ' + b"[" * 70 + b"]" * 70 + b"}", "line 1: .*deeper than 64"),
+    "abyss.jsonl": (b'{"prompt": "a", "x": ' + b"[" * 10**6, "line 1: .*deeper than 64"),
+    "book.xlsx": (b"PK\x03\x04", "save the data, uncompressed, as JSONL"),
+    "fake.parquet": (b"PAR1 nothing", "not a readable Parquet file"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_what_is_broken_is_refused_with_file_line_and_cause(model, name):
+    Path(name).write_bytes(BROKEN[name][0])
+    with pytest.raises(UserError, match=f"{name}.*{BROKEN[name][1]}"):
+        load_data(model, name)
+
+
+@pytest.mark.parametrize(("name", "text"), [("a.csv", "prompt\n{}\n"), ("a.jsonl", '\n{{"prompt": "{}"}}')])
+def test_the_row_limit(model, name, text):
+    Path(name).write_text(text.format("x" * (_files.MAX_ROW_CHARS + 1)))
+    with pytest.raises(UserError, match="line 2: the row is longer than 10,000,000"):
+        load_data(model, name)

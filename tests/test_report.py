@@ -1,0 +1,83 @@
+import json
+import sys
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+
+from plaingrpo import UserError
+from plaingrpo.grpo import Config, train
+from plaingrpo.report import write_report
+
+import helpers
+from helpers import run, write_rows
+
+HOSTILE = "<script>alert(1)</script><img src=x>\x1b[2J\u202e"
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(Path(path).read_text())
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append((tag, dict(attrs)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_every_run_gets_one_offline_page_in_which_text_stays_text(base, report, capsys):
+    rows = write_rows("rows.jsonl", [{"prompt": HOSTILE}] * 2)
+    page = Page(run(base, train_file=rows, eval_file=rows, beta=0.1).path / "report.html")
+    sources = [attrs["src"] for _, attrs in page.tags if "src" in attrs or "href" in attrs]
+    assert len(sources) == 6 and all(source.startswith("data:image/svg+xml") for source in sources)
+    assert (
+        "script" not in dict(page.tags) and "<script>alert(1)</script><img src=x>\\x1b[2J\\u202e" in page.text
+    )
+    assert all(f"{when}: after" in page.text for when in ("Early", "Middle", "Late"))
+    assert any(tag == "span" and 0 < float(attrs.get("title", 0)) < 1 for tag, attrs in page.tags)
+    out = capsys.readouterr().out
+    assert (
+        "\\x1b[2J" in out
+        and all(c.isprintable() or c == "\n" or ord(c) > 0x9F for c in out)
+        and "\u202e" not in out
+    )
+
+
+def test_it_can_be_made_during_a_run_and_after_a_crash_and_without_matplotlib(base, report, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    running = train(Config(**base, output_dir="out"))
+    next(running)
+    assert (
+        "1 update logged" in Page(write_report("out")).text
+        and "pip install matplotlib" in Page("out/report.html").text
+    )
+    running.close()
+    for log in ("metrics", "rollouts"):
+        with Path(f"out/{log}.jsonl").open("a") as file:
+            file.write('{"step": 1, "mode": "train", "rew')
+    done = helpers.python("-m", "plaingrpo.report", "out")
+    assert done.returncode == 0 and "Early: after 0 updates" in Page(done.stdout.strip()).text
+    with pytest.raises(UserError, match="not a run folder"):
+        write_report(".")
+
+
+def test_it_stays_under_5_mb_after_10000_steps(episodes):
+    folder = run(episodes, beta=0.1).path
+    record, group = helpers.lines(folder / "metrics.jsonl")[0], helpers.lines(folder / "rollouts.jsonl")[0]
+    noisy = (
+        {name: x * (1 + n * 7919 % 13) if type(x) is float else x for name, x in record.items()}
+        for n in range(10_000)
+    )
+    write_rows(folder / "metrics.jsonl", [r | {"step": n + 1} for n, r in enumerate(noisy)])
+    long = {"completion_ids": [[4] * 2000] * 16, "logps": [[-3.21] * 2000] * 16, "prompt": "<" * 100_000}
+    long |= {name: group[name] * 4 for name in ("rewards", "advantages", "finish_reasons", "later_turns")}
+    with (folder / "rollouts.jsonl").open("w") as file:
+        for step in range(10_000):
+            shown = step in (0, 5000, 9999)
+            file.write(
+                (json.dumps(group | {"step": step} | (long if shown else {})) + "\n") * (4 if shown else 1)
+            )
+    assert 10**6 < write_report(folder).stat().st_size < 5 * 10**6

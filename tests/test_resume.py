@@ -1,0 +1,177 @@
+"""Runs survive."""
+
+import errno
+import json
+import os
+import shlex
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from plaingrpo import UserError, _checkpoint, _folder, _run, grpo
+from plaingrpo._cli import run_command
+from plaingrpo.grpo import Config, train
+
+import helpers
+from helpers import Folder, finish, run, start
+
+RESUME = {"output_dir": "out", "resume": True}
+PLACES = {
+    "update": (grpo, "_update"),
+    "sampling": (grpo, "sample"),
+    "save": (_checkpoint, "save_file"),
+    "pruning": (_folder, "discard"),
+    "final": (_run, "save_model"),
+}
+
+
+def signalled(options, place, call, number=signal.SIGKILL):
+    """The command, which gets a signal right after the `call`-th call of a function."""
+    real, calls = getattr(*PLACES[place]), []
+
+    def then_signal(*args, **kwargs):
+        result = real(*args, **kwargs)
+        calls.append(None)
+        if len(calls) == call:
+            os.kill(os.getpid(), number)
+        return result
+
+    setattr(*PLACES[place], then_signal)
+    sys.stderr = Path("stderr").open("w")  # noqa: SIM115
+    sys.exit(run_command(helpers.flags(options)))
+
+
+@pytest.fixture
+def saving(base, eval_file):
+    options = {"dtype": "float32", "max_steps": 8, "save_steps": 1, "logging_steps": 2, "save_total_limit": 2}
+    return base | options | {"eval_file": eval_file, "eval_steps": 3}
+
+
+@pytest.mark.parametrize(
+    ("options", "place", "call"),
+    [
+        pytest.param({}, "sampling", 1, id="before any checkpoint"),
+        pytest.param({}, "update", 3, id="before an epoch boundary"),
+        pytest.param({}, "update", 4, id="at an epoch boundary"),
+        pytest.param({}, "update", 8, id="in a later epoch"),
+        pytest.param({"save_steps": 3}, "update", 6, id="logs ahead of the checkpoint"),
+        pytest.param({"num_iterations": 3}, "update", 5, id="reused rollouts"),
+        pytest.param(
+            {"steps_per_generation": 3, "gradient_accumulation_steps": 2}, "update", 2, id="straddling"
+        ),
+        pytest.param({"beta": 0.1}, "update", 5, id="reference"),
+        pytest.param(
+            {"beta": 0.1, "sync_ref_model": True, "ref_model_sync_steps": 2}, "update", 4, id="synced"
+        ),
+        pytest.param({"beta": 0.1, "lora_r": 2, "num_iterations": 2}, "update", 4, id="lora"),
+        pytest.param({}, "save", 4, id="during a save"),
+        pytest.param({}, "pruning", 2, id="while pruning"),
+        pytest.param({}, "final", 1, id="while writing final"),
+    ],
+)
+def test_after_kill_9_resume_is_bit_identical(saving, options, place, call):
+    assert finish(start(signalled, saving | options | {"output_dir": "out"}, place, call)) == -9
+    for log in _folder.LOGS:  # a write may have been cut short, too
+        with Path("out", log).open("a") as file:
+            file.write('{"step": 9')
+    assert finish(start(run, RESUME)) == 0
+    Folder("out").assert_identical(run(saving | options))
+    assert len(_folder.checkpoints(Path("out"))) == 2 and not list(Path("out").glob(".*"))
+
+
+@pytest.mark.parametrize("kind", ["pictures", "episodes"])
+def test_images_and_episodes_resume_inside_reused_rollouts(kind, request):
+    options = request.getfixturevalue(kind) | {"generation_batch_size": 12, "per_device_train_batch_size": 4}
+    options |= {"max_steps": 5, "save_steps": 1, "beta": 0.1}
+    assert finish(start(signalled, options | {"output_dir": "out"}, "update", 2)) == -9
+    run(RESUME).assert_identical(run(options))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_prints_the_command_that_continues(saving, number):
+    options = saving | {"save_steps": 100}
+    assert finish(start(signalled, options | {"output_dir": "out"}, "update", 3, number)) == 128 + number
+    assert _folder.checkpoints(Path("out")) == [Path("out/checkpoint-3")]
+    command = shlex.split(Path("stderr").read_text().splitlines()[-1])
+    assert run_command(command[command.index("--resume") :]) == 0
+    Folder("out").assert_identical(run(options))
+
+
+def test_more_steps_are_allowed_and_a_finished_run_stays_as_it_is(base):
+    base["lr_scheduler_type"] = "constant"
+    run(base, output_dir="out", max_steps=3)
+    longer = run(base, max_steps=5)
+    run(RESUME, max_steps=5).assert_identical(longer)
+    run(RESUME).assert_identical(longer)
+    with pytest.raises(UserError, match="made 5 updates already"):
+        run(RESUME, max_steps=4)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"learning_rate": 0.5}, "--learning_rate was 0.01 and is now 0.5"),
+        ({"seed": 1}, "--seed was 42"),
+        ({"dtype": "float32"}, "--dtype was 'float64'"),
+        ({"gradient_accumulation_steps": 2}, "completions in an update"),
+        ({"reward": ["exact"]}, "reward functions are others"),
+        ({"train_file": "edited.jsonl"}, "training data has changed"),
+        ({"model": "out/final"}, "model's files have changed"),
+    ],
+)
+def test_resuming_with_a_change_is_refused_by_name(base, change, cause):
+    before = run(base, output_dir="out").records()
+    Path("edited.jsonl").write_text(Path("train.jsonl").read_text().replace('"5"', '"6"'))
+    with pytest.raises(UserError, match=cause):
+        run(RESUME | change, max_steps=5)
+    assert Folder("out").records() == before
+
+
+def test_a_run_is_never_overwritten_nor_written_twice_at_once(base):
+    running = train(Config(**base, output_dir="out"))
+    next(running)
+    with pytest.raises(UserError, match="already holds a run"):
+        run(base, output_dir="out")
+    with pytest.raises(UserError, match="another process is still writing"):
+        run(RESUME)
+    list(running)
+    Folder("out").assert_identical(run(base))
+
+
+def test_a_full_disk_costs_no_earlier_checkpoint(saving, monkeypatch):
+    def fills_up(tensors, path):
+        real(tensors, path)
+        if "checkpoint-3" in str(path):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    saving["save_total_limit"], real = 1, _checkpoint.save_file
+    with monkeypatch.context() as patch, pytest.raises(UserError, match=r"checkpoint-3: No space left"):
+        patch.setattr(_checkpoint, "save_file", fills_up)
+        run(saving, output_dir="out")
+    assert [path.name for path in Path("out").glob("*checkpoint*")] == ["checkpoint-2"]
+    run(RESUME).assert_identical(run(saving))
+
+
+@pytest.mark.parametrize("file", ["state.json", "tensors.safetensors"])
+@pytest.mark.parametrize("damage", ["cut", "changed", "gone"])
+def test_a_damaged_checkpoint_is_named_and_the_one_before_still_works(saving, file, damage):
+    run(saving, output_dir="out")
+    path = Path("out/checkpoint-8", file)
+    content = bytearray(path.read_bytes())
+    content[-5] ^= 1
+    path.unlink() if damage == "gone" else path.write_bytes(content[:50] if damage == "cut" else content)
+    with pytest.raises(UserError, match=rf"checkpoint-8 is damaged \({file}.*continue from checkpoint-7"):
+        run(RESUME)
+    shutil.move(path.parent, "elsewhere")
+    run(RESUME).assert_identical(run(saving))
+
+
+@pytest.mark.parametrize("file", ["config.json", "checkpoint-3/state.json"])
+def test_a_newer_format_is_refused(base, file):
+    path = run(base, output_dir="out").path / file
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+    with pytest.raises(UserError, match="format version 2: it needs a newer plaingrpo"):
+        run(RESUME)

@@ -1,0 +1,176 @@
+import asyncio
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from plaingrpo import UserError, rewards
+
+from helpers import run, write_model, write_rows
+
+
+@pytest.mark.parametrize(
+    ("completion", "gold", "score"),
+    [
+        ("### 1,200", "1200", 1),
+        ("### -7", "7", 0),
+        ("#### -7", "-7", 1),
+        ("### 7" + "x" * 400, "7", 1),
+        ("#### 7\nI checked 3 times.", "7", 1),
+        ("### 1. Add\nSo we get 9", "9", 1),
+        ("\\boxed{\\frac{1}{2}} after 3 tries", "0.5", 1),
+        ("\\boxed{x + 7}", "7", 0),
+        ("It costs $1,200.50.", "1200.5", 1),
+        ("first 3, then 4", "3", 0),
+        ("pages 3-7", "7", 1),
+        ("10 - 17 = \u22127", "-7", 1),
+        ("3/4", "0.75", 1),
+        (".5", "1/2", 1),
+        ("7", "007", 1),
+        ("7", 7.0, 1),
+        ("1/0", "1", 0),
+        ("9" * 10_000, "9", 0),
+        ("<think>5</think>no idea", "5", 0),
+        ("no number", "5", 0),
+        ("5", ["4", "5"], 1),
+        ("5", "\\pi", None),
+        ("5", "", None),
+        ("5", None, None),
+    ],
+)
+def test_numeric(completion, gold, score):
+    assert (
+        rewards.numeric([completion, [{"role": "assistant", "content": completion}]], [gold] * 2)
+        == [score] * 2
+    )
+
+
+def test_text_answers():
+    assert rewards.exact([" 007\n", "7", "a"], ["007", "007", None]) == [1, 0, None]
+    assert rewards.answer(["paris.", "\\boxed{ \\pi/2 }", "Rome"], ["Paris", "\\pi/2", "Paris"]) == [1, 1, 0]
+    assert rewards.numeric_and_finished(["7", "7", "8"], ["7"] * 3, ["stop", "length", "stop"]) == [1, 0, 0]
+
+
+def test_think_format():
+    texts = ["<think>a\nb</think>7", "a\nb</think>7", "<think>a", "<think>a</think><think>"]
+    assert rewards.think_format(texts) == [1, 0, 0, 0]
+    assert rewards.think_format(texts[:2], ["assistant\n<think>\n"] * 2) == [0, 1]
+
+
+def test_overlong():
+    assert rewards.overlong([[0] * n for n in (1, 80, 90, 100)], 100) == [0, 0, -0.5, -1]
+
+
+@pytest.mark.parametrize(
+    ("completion", "score"),
+    [
+        ("<answer>(8 - 2) / 3 * 5 = 10</answer>", 1),
+        ("So 5 × (8 - 2) ÷ 3", 1),
+        ("8 + 2", 0),
+        ("5 * 2 + 8 - 8 + 3 - 3", 0),
+        ("8 ** 5 ** 3 ** 2", 0),
+        ("8 / (5 - 3 - 2)", 0),
+        ("(" * 5000 + "8 + 2", 0),
+        ("open('ran', 'w').write('x') * 10", 0),
+    ],
+)
+def test_countdown(completion, score):
+    assert rewards.countdown([completion] * 2, [[8, 2, 3, 5], "[8, 2, 3, 5]"], [10, "10"]) == [score] * 2
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("prompt", ["Q", [{"role": "user", "content": "Q"}]])
+def test_a_reward_is_called_as_trl_calls_it(base, prompt):
+    calls = []
+
+    def reward(**arguments):
+        calls.append(arguments | {"step": arguments["trainer_state"].global_step})
+        arguments["log_metric"]("mine", 0.25)
+        arguments["log_extra"]("note", list("abcdefgh"))
+        return np.arange(8)
+
+    rows = write_rows("rows.jsonl", [{"prompt": prompt, "Tags": [n], "solution": "007"} for n in range(2)])
+    done = run(base, train_file=rows, reward=reward, max_steps=2, shuffle_dataset=False)
+    texts = [text for line in done.rollouts[:2] for text in line["completions"]]
+    assert [call["step"] for call in calls] == [0, 1] and calls[0]["prompts"] == [prompt] * 8
+    assert calls[0]["completions"] == [
+        t if prompt == "Q" else [{"role": "assistant", "content": t}] for t in texts
+    ]
+    assert calls[0]["Tags"] == [[0]] * 4 + [[1]] * 4 and calls[0]["solution"] == ["007"] * 8
+    assert done.series("mine") == [0.25] * 2 and done.rollouts[1]["extra"][0] == {"note": "e"}
+
+
+def test_async_rewards_are_awaited_together(base):
+    ready = asyncio.Event()
+
+    async def waits(completions, **_):
+        await asyncio.wait_for(ready.wait(), 30)
+        return torch.ones(len(completions))
+
+    async def signals(completions, value, **_):
+        ready.set()
+        return [value] * len(completions)
+
+    async def in_a_notebook():
+        return run(base, reward=[waits, partial(signals, value=2)])
+
+    done = asyncio.run(in_a_notebook())
+    assert done.series("reward") == [3] * 3 and done.series("rewards/signals/mean") == [2] * 3
+
+
+def test_a_reward_that_changes_its_arguments_changes_nothing_else(base):
+    def meddles(prompts, tags, completion_ids, **_):
+        for prompt, tag, ids in zip(prompts, tags, completion_ids, strict=True):
+            assert (len(prompt), tag) == (1, [1]) and ids
+            prompt.append({"role": "assistant", "content": "mine"}), tag.clear(), ids.clear()
+        return [0] * len(prompts)
+
+    rows = write_rows("rows.jsonl", [{"prompt": [{"role": "user", "content": "Q"}], "tags": [1]}] * 2)
+    assert run(base, train_file=rows, reward=[meddles, meddles]).series("reward") == [0] * 3
+
+
+def test_the_format_reward_sees_the_tag_that_the_template_opened(base, monkeypatch):
+    model, seen = write_model("m", template="{{ messages[0].content }}<think>"), []
+    rows = write_rows("rows.jsonl", [{"question": "Q"}] * 2)
+    run(base, model=model, train_file=rows, reward=lambda prompt_texts: seen.extend(prompt_texts) or [0] * 8)
+    assert set(seen) == {"Q<think>"}
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("1 / 0", r"raised ZeroDivisionError.*mine\.py, line 2"),
+        ("[1]", "returned 1 values for 8 completions"),
+        ("None", "returned None for 8"),
+        ("['1'] * 8", "returned '1'"),
+        ("[float('inf')] * 8", "returned inf"),
+    ],
+)
+def test_a_failing_reward_is_named_with_its_step_and_costs_no_checkpoint(base, body, cause):
+    code = "def score(completion_ids, trainer_state, **_):\n    return {} if trainer_state.global_step == 2 else {}"
+    good = "[sum(ids) for ids in completion_ids]"
+    base |= {"reward": ["mine.py:score"], "save_steps": 1}
+    Path("mine.py").write_text(code.format(body, good))
+    with pytest.raises(UserError, match=f"'score', at step 2, {cause}"):
+        run(base, output_dir="out")
+    Path("mine.py").write_text(code.format(good, good))
+    run({"output_dir": "out", "resume": True}).assert_identical(run(base))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"reward": ["nope"]}, "expected file.py:function, or one of answer"),
+        ({"reward": ["absent.py:f"]}, "there is no file"),
+        ({"reward": ["countdown"]}, "needs 'nums'"),
+        ({"reward_weights": [1, 2]}, "2 values for 1 rewards"),
+        ({"reward": None, "train_file": "bare.jsonl"}, "needs 'answer'"),
+    ],
+)
+def test_an_unusable_reward_is_refused_before_training(base, options, cause):
+    write_rows("bare.jsonl", [{"prompt": "Q"}] * 2)
+    with pytest.raises(UserError, match=cause):
+        run(base | options, output_dir="out")
+    assert not Path("out").exists()

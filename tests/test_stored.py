@@ -1,0 +1,70 @@
+"""What released versions wrote, kept in tests/stored/. Never regenerate it: add a folder for a new format."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from plaingrpo import UserError
+from plaingrpo.audit import assert_matches, check, export, load_cases
+from plaingrpo.audit._check import FLAGS
+from plaingrpo.report import write_report
+
+import helpers
+from helpers import Folder, close, run
+
+STORED = Path(__file__).with_name("stored")
+CASES = load_cases(STORED / "golden-1")
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    export(folder := tmp_path_factory.mktemp("golden"))
+    return folder
+
+
+@pytest.mark.parametrize("pinned", CASES, ids=lambda case: case.name)
+def test_our_numbers_have_not_changed(exported, pinned):
+    [today] = [case for case in load_cases(exported) if case.name == pinned.name]
+    assert today.flags == pinned.flags and today.arrays.keys() == pinned.arrays.keys()
+    for name in pinned.arrays:
+        assert_matches(pinned, name, today[name], tolerance=1e-10)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_a_golden_case_is_a_trace_that_passes(case):
+    flags = {name: value for name, value in case.flags.items() if name in FLAGS}
+    assert check(STORED / f"golden-1/{case.name}.safetensors", model=STORED / "golden-1/model", **flags).ok
+
+
+def test_the_cases_tell_every_branch_apart():
+    assert len({case["updated.model.norm.weight"].tobytes() for case in CASES}) == len(CASES)
+
+
+def test_assert_matches_names_the_worst_element():
+    wrong = CASES[0]["advantages"]
+    wrong[5] += 1e-6
+    with pytest.raises(AssertionError, match=r"on_policy: advantages\[5\] is"):
+        assert_matches(CASES[0], "advantages", wrong)
+    assert_matches(CASES[0], "advantages", wrong.astype("float32"))
+
+
+def test_the_cases_work_without_our_code_and_are_never_overwritten(exported):
+    code = "import golden, sys; print(len(golden.load_cases(sys.argv[1])), {'torch', 'plaingrpo'} & {*sys.modules})"
+    assert helpers.python("-c", code, exported, PYTHONPATH=str(exported)).stdout == f"{len(CASES)} set()\n"
+    with pytest.raises(UserError, match="not an empty folder"):
+        export(exported)
+
+
+def test_a_format_1_run_resumes_replays_and_reports():
+    """It was stopped inside reused rollouts, after update 3 of 4."""
+    shutil.copytree(STORED / "run-1", ".", dirs_exist_ok=True)
+    expected = load_file("expected.safetensors")
+    assert "Late: after 2 updates" in write_report("run").read_text()
+    close(run({"output_dir": "run", "resume": True}).weights, expected)
+    assert Folder("run").series("step") == [1, 2, 3, 4]
+    options = {"model": "model", "replay": "run/rollouts.jsonl", "output_dir": "again"}
+    done = helpers.python(helpers.ROOT / "grpo.py", "--config", "run/config.json", *helpers.flags(options))
+    assert done.returncode == 0, done.stderr
+    close(Folder("again").weights, expected)

@@ -1,0 +1,38 @@
+import pytest
+
+from plaingrpo import _tasks
+
+from helpers import run
+
+
+@pytest.mark.parametrize("task", ["sort", "addition", "shapes"])
+def test_held_out_prompts_never_occur_in_training(task):
+    train, held = (
+        {(row.get("prompt"), row.get("question"), row.get("image")) for row in rows}
+        for rows in _tasks.rows(task)
+    )
+    assert len(held) >= 100 and not train & held
+
+
+def test_sort(capsys):
+    before, after = run({"task": "sort", "eval_steps": 1000}).series("eval_reward")
+    assert before <= 0.5 and after >= 0.95
+    out = capsys.readouterr().out
+    assert all(
+        words in out for words in ("    before  ", "Warm-up: 250 supervised", "GRPO: 250 updates", "greedy")
+    )
+
+
+def test_a_built_in_model_resumes_without_a_second_warm_up(monkeypatch):
+    monkeypatch.setitem(_tasks.WARM_UP, "guess", (10, 0.0))
+    options = {
+        "task": "guess",
+        "lr_scheduler_type": "constant",
+        "beta": 0.1,
+        "logging_steps": 1,
+        "eval_steps": 2,
+    }
+    whole = run(options, max_steps=4)
+    run(options, max_steps=2, output_dir="out")
+    monkeypatch.setattr(_tasks, "warm_up", None)
+    run({"output_dir": "out", "resume": True, "max_steps": 4}).assert_identical(whole)
