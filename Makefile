@@ -3,16 +3,16 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 RUN_PACKAGES = torch numpy safetensors tokenizers huggingface_hub jinja2 tqdm matplotlib pillow pyarrow
 
-.PHONY: run test slow lint parity mutants bench bench-growth bench-ranks bench-data bench-audit seeds variants
+.PHONY: run test slow lint parity mutants bench bench-growth bench-ranks bench-data bench-vision bench-audit seeds variants
 
 run: $(VENV)/.run  ## train; flags go in ARGS="..."
 	$(BIN)/python grpo.py $(ARGS)
 
 test: $(VENV)/.test  ## offline
-	$(BIN)/python -m pytest -q -n 2 --ignore tests/parity --ignore tests/slow $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal --ignore tests/parity --ignore tests/slow $(ARGS)
 
-slow: $(VENV)/.test  ## offline; the shapes and guess tasks, trained in full
-	$(BIN)/python -m pytest -q -n 2 tests/slow $(ARGS)
+slow: $(VENV)/.test  ## offline: installing, the docs' commands, and the shapes and guess tasks
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal tests/slow $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -28,7 +28,7 @@ mutants: $(VENV)/.test  ## plant known faults in a copy of the source; each must
 bench: $(VENV)/.parity  ## speed and memory beside TRL
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
-bench-growth bench-ranks bench-data: bench-%: $(VENV)/.run
+bench-growth bench-ranks bench-data bench-vision: bench-%: $(VENV)/.run
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 bench-audit: $(VENV)/.run  ## the audit kit's false alarms and diagnosis rate

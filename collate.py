@@ -3,6 +3,9 @@
 Lengths are always explicit. No mask is derived from token values, so the pad id may be any token.
 Boundaries live in `position_ids`, which is all that the model reads them from.
 
+The first half batches any examples: prompts for the sampler, and supervised data for a warm-up. The
+second half, from `Batch` on, is what a GRPO update uses.
+
 Shapes: N rows (a row is one completion), T tokens in the longest completion.
 """
 
@@ -156,6 +159,10 @@ class Batch:
             for name, column in vars(self).items()
         }
         return Batch(**columns)
+
+    def old_logps_or(self, logps: Tensor) -> Tensor:
+        """Old log-probs are stored before the weights move. Until then, they are the current ones."""
+        return logps.where(self.old_logps.isnan(), self.old_logps)
 
     def groups(self) -> list[Tensor]:
         """The indices of each group's rows, which stand next to each other."""

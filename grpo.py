@@ -6,6 +6,7 @@
     (4) KL          k_it = e^u - u - 1, with u = log π_ref(y_it) - log π(y_it)
     (5) loss        L = Σ_it w_i (p_it + β k_it)                the weights w depend on `loss_type`
 
+π is the policy being trained, π_old the one that sampled the tokens y, and π_ref the frozen starting model.
 Defaults are TRL's, which depart from the paper: a mean over all tokens (DAPO), and β = 0.
 Read `advantages`, `token_weights` and `grpo_loss`, then `train`. Files, flags and logs are in plaingrpo/.
 
@@ -228,12 +229,13 @@ def grpo_loss(
 ) -> Loss:
     """Equations (2) to (5). Log-probs and the mask are [N, T]; advantages and weights are [N].
 
-    Without `old_logps` the policy is the one that sampled: the ratio is 1, but it still has a gradient.
+    Without `old_logps` the policy is the one that sampled. The ratio is then 1, but its gradient is that
+    of log π, so this is REINFORCE. The clip acts only on samples that are used after the weights have moved.
     """
     mask, A = mask.bool(), advantages[:, None]
     logps = logps.where(mask, 0)  # mask before any exp, or junk outside the mask would reach the gradient
     log_ratio = logps - (logps.detach() if old_logps is None else old_logps.where(mask, 0))
-    ratio = log_ratio.exp()  # (2)
+    ratio = token_ratio = log_ratio.exp()  # (2)
     if cfg.importance_sampling_level == "sequence":  # GSPO: the geometric mean over the completion
         ratio = (log_ratio.sum(1) / mask.sum(1).clamp(min=1)).exp()[:, None].expand_as(logps)
 
@@ -253,7 +255,7 @@ def grpo_loss(
         u = ref_logps.where(mask, 0) - logps
         kl = u.exp() - u - 1  # (4)
         if cfg.use_bias_correction_kl:
-            kl = kl * log_ratio.exp()
+            kl = kl * token_ratio
 
     total = (weights[:, None] * (policy + cfg.beta * kl)).where(mask, 0).sum()  # (5)
     return Loss(total, ratio, policy, kl, mask & (ratio < low) & (A < 0), mask & (ratio > high) & (A > 0))
@@ -278,16 +280,18 @@ def train(
             yield run.log("eval", _evaluate(run, run.eval_data))
 
         while state.step < plan.steps:
-            # By default an update has one part: a whole new generation batch. Other batch flags cut a
-            # generation batch into equal parts, and an update takes the next few (plaingrpo/_plan.py).
+            # A step: sample, reward and weigh (_generation_batch), backward (_accumulate), AdamW (_update).
+            # By default it has one part, a whole new generation batch. Other batch flags cut a generation
+            # batch into equal parts, and an update takes the next few (plaingrpo/_plan.py).
             parts, tally = plan.parts(state.step), Tally(cfg)
             for part in parts:
                 if part.is_new:
                     state.batch = _generation_batch(run, part)
-                rows = torch.arange(len(state.batch)).view(plan.parts_per_generation, -1)[part.index]
+                rows = plan.cut(state.batch)[part.index]
                 # The weights average over a generation batch; the scale makes them average over the update.
                 scale = plan.parts_per_generation / len(parts)
-                state.batch.old_logps[rows] = _accumulate(run, state.batch[rows], scale, tally)
+                logps = _accumulate(run, state.batch[rows], scale, tally)
+                state.batch.old_logps[rows] = state.batch[rows].old_logps_or(logps)  # for a later pass
 
             rate = _learning_rate(cfg, state.step, plan.steps)
             grad_norm = _update(run, optimizer, rate, tally.loss)
@@ -314,11 +318,11 @@ def _evaluate(run: Run, data: Data) -> dict[str, Any]:
         rollouts = _sample(run, data, prompts, run.plan.eval_generations, cfg.temperature, "eval")
         greedy = _sample(run, data, prompts, 1, 0.0, "eval") if cfg.eval_greedy else []
         batch = to_batch(rollouts, data, cfg.mask_truncated_completions)
-        for rows in batch.groups():  # a group at a time, so that no metric depends on the batch size
+        for rows in batch.groups():  # a group at a time, so that the eval batch size changes nothing
             batch.advantages[rows], batch.weights[rows] = _weigh(batch[rows], cfg)
         if run.reference:
-            batch.ref_logps, _ = _score(run, run.reference, batch, cfg.per_device_eval_batch_size)
-        logps, entropy = _score(run, run.model, batch, cfg.per_device_eval_batch_size)
+            batch.ref_logps, _ = _forward(run, run.reference, batch, cfg.per_device_eval_batch_size)
+        logps, entropy = _forward(run, run.model, batch, cfg.per_device_eval_batch_size)
         evaluation.tally.add_tokens(batch, logps, entropy, _loss(logps, batch, cfg), 1 / len(data))
         evaluation.add(rollouts, greedy, batch)
     return evaluation.result()
@@ -360,17 +364,16 @@ def _generation_batch(run: Run, part: Part) -> Batch:
 
     batch = pad_batch(batch, -len(batch) % plan.parts_per_generation, "train_batch")
     if run.reference:
-        batch.ref_logps, _ = _score(run, run.reference, batch, size)
+        batch.ref_logps, _ = _forward(run, run.reference, batch, size)
     # Parts in this update get their old log-probs from their own training pass, before the weights move.
-    later = torch.arange(len(batch)).view(plan.parts_per_generation, -1)[part.left_in_update :].flatten()
-    if len(later):
-        batch.old_logps[later], _ = _score(run, run.model, _without_ties(batch[later], cfg), size)
+    for rows in plan.cut(batch)[part.left_in_update :]:  # parts that wait for a later update
+        batch.old_logps[rows], _ = _forward(run, run.model, _mask_zero_advantages(batch[rows], cfg), size)
     return batch
 
 
 def _weigh(batch: Batch, cfg: Config, order: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Each row's advantage and token weight. `order` says which rows share a micro-batch, for bnpo."""
-    last = batch.is_last_step
+    last = batch.is_last_step  # all True without --env: each row is then a whole trajectory
     group = torch.cat([torch.full_like(rows, n) for n, rows in enumerate(batch.groups())])
     trajectory = last.cumsum(0) - last.long()  # all turns of a trajectory get its advantage
     A = advantages(batch.rewards[last], group[last], cfg.scale_rewards)[trajectory]
@@ -378,7 +381,7 @@ def _weigh(batch: Batch, cfg: Config, order: Tensor | None = None) -> tuple[Tens
     return A, token_weights(batch.loss_mask[order], cfg)[order.argsort()]
 
 
-def _without_ties(batch: Batch, cfg: Config) -> Batch:
+def _mask_zero_advantages(batch: Batch, cfg: Config) -> Batch:
     """Without KL, an advantage of 0 means no gradient: mask such rows. They still count in the weights."""
     if cfg.beta:
         return batch
@@ -389,29 +392,29 @@ def _without_ties(batch: Batch, cfg: Config) -> Batch:
 
 
 def _accumulate(run: Run, batch: Batch, scale: float, tally: Tally) -> Tensor:
-    """Add the gradient of `scale` times these rows' loss. Returns their old log-probs, now all known."""
-    needed = _without_ties(batch, run.cfg)
-    logps, entropy = _score(run, run.model, needed, run.cfg.per_device_train_batch_size, backward=scale)
+    """Add the gradient of `scale` times these rows' loss. Returns their log-probs."""
+    needed = _mask_zero_advantages(batch, run.cfg)
+    logps, entropy = _forward(run, run.model, needed, run.cfg.per_device_train_batch_size, scale)
     tally.add_tokens(batch, logps, entropy, _loss(logps, needed, run.cfg), scale)
-    return batch.old_logps.where(~batch.old_logps.isnan(), logps)
+    return logps
 
 
-def _score(
-    run: Run, model: Transformer, batch: Batch, size: int, backward: float | None = None
+def _forward(
+    run: Run, model: Transformer, batch: Batch, size: int, loss_scale: float | None = None
 ) -> tuple[Tensor, Tensor]:
     """Log-probs and entropies [N, T], NaN outside the loss mask, from micro-batches of `size` rows.
 
-    With `backward`, each micro-batch also adds the gradient of its loss, times that factor.
+    With `loss_scale`, each micro-batch also adds the gradient of its loss, times that factor.
     """
-    scores = torch.zeros(2, *batch.loss_mask.shape, dtype=torch.float64)
-    flag = "--per_device_train_batch_size" + ("" if backward else " or --per_device_eval_batch_size")
-    with mode(model, "train" if backward else "eval"), out_of_memory(flag):
+    results = torch.zeros(2, *batch.loss_mask.shape, dtype=torch.float64)
+    flag = "--per_device_train_batch_size" + ("" if loss_scale else " or --per_device_eval_batch_size")
+    with mode(model, "train" if loss_scale else "eval"), out_of_memory(flag):
         for rows, micro in _micro_batches(batch, size, run.ranks.rank, run.ranks.trainers):
             logps, entropy = _logps(model, micro, run.cfg.temperature)
-            if backward:
-                torch.autograd.backward(backward * _loss(logps, micro, run.cfg).total)
-            scores[0, rows], scores[1, rows] = logps.detach(), entropy
-    logps, entropy = run.ranks.sum(scores).where(batch.loss_mask, math.nan)
+            if loss_scale:
+                torch.autograd.backward(loss_scale * _loss(logps, micro, run.cfg).total)
+            results[0, rows], results[1, rows] = logps.detach(), entropy
+    logps, entropy = run.ranks.sum(results).where(batch.loss_mask, math.nan)
     return logps, entropy
 
 
@@ -427,7 +430,7 @@ def _logps(model: Transformer, batch: Batch, temperature: float) -> tuple[Tensor
 
 
 def _loss(logps: Tensor, batch: Batch, cfg: Config) -> Loss:
-    old_logps = batch.old_logps.where(~batch.old_logps.isnan(), logps.detach())  # unknown: not moved yet
+    old_logps = batch.old_logps_or(logps.detach())
     return grpo_loss(logps, old_logps, batch.ref_logps, batch.advantages, batch.loss_mask, batch.weights, cfg)
 
 

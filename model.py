@@ -189,7 +189,7 @@ def _recomputed(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
 class _Linear(nn.Linear):
     """Computes in the precision of its input, so that bfloat16 can run on float32 weights."""
 
-    prepared: Callable[[Tensor], Tensor] | None = None  # the same product, laid out for decoding
+    prepared: Callable[[Tensor], Tensor] | None = None  # a faster twin, from plaingrpo/_kernels.py
 
     def forward(self, input: Tensor) -> Tensor:
         if self.prepared:
@@ -260,7 +260,7 @@ class Transformer(nn.Module):
         if config.tie_word_embeddings:
             self.lm_head.weight = self.embed_tokens.weight
         self.vision: nn.Module | None = None  # plaingrpo/_vision.py
-        self._head_grad: Tensor | None = None  # a buffer that `logps` adds its gradient to, if there is one
+        self._head_grad: Tensor | None = None  # `logps` adds to it in place; set in plaingrpo/_kernels.py
 
     @property
     def device(self) -> torch.device:

@@ -9,7 +9,7 @@ _POINTS = 400  # longer series are averaged down to this many
 # Title: what it shows, what to say if the run logged nothing for it, and its series.
 _PANELS = {
     "Reward": (
-        "The mean over completions. Evaluation rows are never trained on.",
+        "The mean over completions.",
         "",
         {"reward": "training", "eval_reward": "evaluation", "eval_greedy_reward": "evaluation, greedy"},
     ),
@@ -60,15 +60,9 @@ def svg(
             runs = [points[start : start + width] for start in range(0, len(points), width)]
             x, y = [run[-1][0] for run in runs], [sum(value for _, value in run) / len(run) for run in runs]
             colour, style = _LOOKS[series[name]]
-            axes.plot(
-                x,
-                y,
-                style,
-                color=colour,
-                label=series[name],
-                linewidth=1.4,
-                marker="." if len(x) < 25 else "",
-            )
+            if len(x) <= 2:  # a line would claim to know what lies between the first and the last
+                style = "o" if style == "-" else "x"
+            axes.plot(x, y, style + "." * (2 < len(x) < 25), color=colour, label=series[name], linewidth=1.4)
     if all(value == 0 for points in lines.values() for _, value in points):
         axes.set_ylim(-0.05, 1)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))

@@ -20,11 +20,11 @@ from plaingrpo.collate import Batch, _share_prompts
 from plaingrpo.grpo import (
     Config,
     _accumulate,
+    _forward,
     _generation_batch,
     _learning_rate,
     _loss,
     _optimizer,
-    _score,
     _update,
 )
 from plaingrpo.model import sequences
@@ -165,7 +165,7 @@ def _token_table(run: Run, batch: Batch, rows: list[int], shown: dict[str, Tenso
 
 def _show_update(run: Run, batch: Batch) -> None:
     cfg, size, tally = run.cfg, run.cfg.per_device_train_batch_size, Tally(run.cfg)
-    before, _ = _score(run, run.model, batch, size)
+    before, _ = _forward(run, run.model, batch, size)
     _accumulate(run, batch, 1.0, tally)
     batch.old_logps = before
     leaf = before.clone().requires_grad_()
@@ -219,10 +219,10 @@ def _show_update(run: Run, batch: Batch) -> None:
         f"It is {norm:.6g}{cut}. AdamW then steps at the full rate, {rate:g}.",
     )
 
-    after, _ = _score(run, run.model, batch, size)
+    after, _ = _forward(run, run.model, batch, size)
     _stage(
         "12. How each completion's probability moved",
-        "grpo.py: _score",
+        "grpo.py: _forward",
         "A positive advantage pushes a row up, and a negative one down. Rows share weights, so some resist.",
     )
     old, new = before.nansum(1), after.nansum(1)

@@ -88,8 +88,7 @@ class Tally:
         self._add("frac_tokens_scored", scored[mask])
         if cfg.beta:
             self._add("kl", loss.kl[mask])
-        old_logps = batch.old_logps.where(~batch.old_logps.isnan(), logps)
-        gaps = (old_logps - batch.sampler_logps)[scored].abs()
+        gaps = (batch.old_logps_or(logps) - batch.sampler_logps)[scored].abs()
         self._streams["gap"].add([float(gaps.max())] if len(gaps) else [])
 
         low, high, live = loss.clipped_low, loss.clipped_high, lengths > 0

@@ -40,7 +40,8 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
         "num_generations_eval per_device_eval_batch_size save_total_limit max_turns ddp_timeout",
     ),
     ("at least 2, since a group needs something to compare", lambda x: x >= 2, "num_generations"),
-    ("above 0", lambda x: x > 0, "temperature delta num_train_epochs lora_alpha adam_epsilon"),
+    ("above 0", lambda x: x > 0, "temperature delta num_train_epochs lora_alpha"),
+    ("at least 1e-30, or it may round to 0", lambda x: x >= 1e-30, "adam_epsilon"),
     (
         "at least 0",
         lambda x: x >= 0,
@@ -142,7 +143,7 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
         for words, holds, names in _RANGES:
             if name in names.split() and not holds(value):
                 raise UserError(f"--{name} must be {words}; it is {value}")
-        checked[name] = value
+        checked[name] = float(value) if option.kind == "float" else value
     return checked
 
 

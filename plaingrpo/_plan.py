@@ -6,6 +6,7 @@ cuts. Parts depend only on the global sizes, so neither b nor W can change what 
 """
 
 import math
+from collections.abc import Sized
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -108,6 +109,10 @@ class Plan:
             )
             for n in range(start, end)
         ]
+
+    def cut(self, batch: Sized) -> Tensor:
+        """The indices of a generation batch's rows, [parts, rows in a part]."""
+        return torch.arange(len(batch)).view(self.parts_per_generation, -1)
 
     def prompts(self, generation: int) -> list[int]:
         """The rows of the data in a generation batch. As in TRL, an epoch drops its short tail."""

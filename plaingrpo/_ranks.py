@@ -69,18 +69,14 @@ class Ranks:
 
     def gather_rollouts(self, mine: list[Rollout], version: int) -> list[Rollout]:
         """All ranks' rollouts, in order. Each must come from the weights after `version` updates."""
-        shares = self.gather(
-            {"version": self.version, "rollouts": [asdict(r) for r in mine] if self.world > 1 else []}
-        )
-        for rank, share in enumerate(shares):
-            if share["version"] != version:
-                raise UserError(
-                    f"rank {rank} sampled with weights of version {share['version']}, not {version}"
-                )
+        shares = self.gather((self.version, [asdict(r) for r in mine] if self.world > 1 else []))
+        for rank, (theirs, _) in enumerate(shares):
+            if theirs != version:
+                raise UserError(f"rank {rank} sampled with weights of version {theirs}, not {version}")
         if self.world == 1:
             return mine
-        records = [record for share in shares for record in share["rollouts"]]
-        return [Rollout(**r | {"turns": [Completion(**turn) for turn in r["turns"]]}) for r in records]
+        records = [record for _, share in shares for record in share]
+        return [Rollout(turns=[Completion(**turn) for turn in r.pop("turns")], **r) for r in records]
 
     def gather(self, value: T) -> list[T]:
         if self.world == 1:
@@ -114,7 +110,9 @@ class Ranks:
             trained = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
             listed = [(name, str(p.dtype), list(p.shape)) for name, p in trained.items()]
             version, listed = self.from_main((version, listed if self.is_main else []))
-            for name, dtype, shape in listed if to_all or self.is_main or not self.trains else []:
+            if self.trains and not (to_all or self.is_main):  # other trainers made the same update themselves
+                listed = []
+            for name, dtype, shape in listed:
                 if name not in trained or list(trained[name].shape) != shape:
                     raise UserError(
                         f"rank 0 sends {name} of shape {shape}, which rank {self.rank} does not have"

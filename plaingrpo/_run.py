@@ -181,7 +181,8 @@ class Run:
 
     def restore(self, optimizer: torch.optim.Optimizer) -> None:
         """Continue from the newest checkpoint, if there is one. Only then is the folder touched."""
-        assert self.folder is not None
+        if self.folder is None:
+            raise UserError("explain=True trains nothing: pass that Config to main(), not to train()")
         if self.cfg.resume and (found := _folder.checkpoints(self.folder)):
             tensors = _checkpoint.load(found[-1], self.state, self.train_data)
             if self.state.step > self.plan.steps:

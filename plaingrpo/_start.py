@@ -85,6 +85,10 @@ def _prepare(
         cfg = replace(cfg, per_device_train_batch_size=size)
     if cfg.warmup_steps and cfg.lr_scheduler_type == "constant":
         warn("as in TRL, the constant schedule has no warm-up. For one, use constant_with_warmup.")
+    if cfg.loss_type == "cispo" and (cfg.delta or cfg.epsilon != type(cfg).epsilon):
+        warn("as in TRL, cispo uses neither --epsilon nor --delta. Its cap is --epsilon_high.")
+    if cfg.loss_type == "cispo" and cfg.epsilon_high is not None and cfg.epsilon_high <= 1:
+        warn(f"as in TRL, cispo's cap is --epsilon_high itself, so {cfg.epsilon_high:g} caps nearly all.")
     check_targets(cfg.lora_target_modules)
     for name in ("train_file", "eval_file", "replay"):
         path = getattr(cfg, name)

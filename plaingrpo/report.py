@@ -30,7 +30,7 @@ figcaption b { color: #1c2128; font-size: 15px; display: block }
 table { border-collapse: collapse; width: 100%; margin-bottom: 1.4em; table-layout: fixed }
 th, td { text-align: left; vertical-align: top; padding: .25em .6em; border-bottom: 1px solid #e4e7eb }
 th { font-size: 13px; color: #59636e }
-.number { text-align: right; width: 5.2em; font-variant-numeric: tabular-nums }
+.number { text-align: right; width: 76px; font-variant-numeric: tabular-nums }
 .text { font: 13px/1.7 ui-monospace, monospace; white-space: pre-wrap; overflow-wrap: anywhere }
 .prompt { background: #f3f5f7; padding: .5em .7em; border-radius: 4px; max-height: 14em; overflow: auto }
 .up { color: #116329 } .down { color: #b3261e }

@@ -16,8 +16,8 @@ MUTANTS = {
     "a mean of micro-batch means": (
         "train",
         "grpo.py",
-        "backward * _loss(logps, micro, run.cfg).total",
-        "backward * _loss(logps, micro, run.cfg).total / (micro.weights * micro.loss_mask.sum(1)).sum()",
+        "loss_scale * _loss(logps, micro, run.cfg).total",
+        "loss_scale * _loss(logps, micro, run.cfg).total / (micro.weights * micro.loss_mask.sum(1)).sum()",
     ),
     "the token count of the wrong window": (
         "train",
@@ -55,15 +55,15 @@ MUTANTS = {
     "the KL's ratio is detached": (
         "objective",
         "grpo.py",
-        "kl = kl * log_ratio.exp()",
-        "kl = kl * log_ratio.exp().detach()",
+        "kl = kl * token_ratio",
+        "kl = kl * token_ratio.detach()",
     ),
     "the KL is k1": ("objective", "grpo.py", "kl = u.exp() - u - 1", "kl = -u"),
     "one ratio for a sequence": (
         "objective",
         "grpo.py",
-        "ratio = log_ratio.exp()  #",
-        "ratio = log_ratio.sum(1, keepdim=True).exp()  #",
+        "= log_ratio.exp()  #",
+        "= log_ratio.sum(1, keepdim=True).exp().expand_as(logps)  #",
     ),
     "clipping without the minimum": (
         "objective",
@@ -138,13 +138,13 @@ MUTANTS = {
     "no temperature in scoring": ("model", "model.py", "hidden / temperature,", "hidden,"),
     "no temperature in the sampler": ("sampler", "sampler.py", "logits.div_(how.temperature)", "logits"),
     "the ratio is taken against the top-k sampler": (
-        "train",
+        "train -k top_k",
         "grpo.py",
-        "~batch.old_logps.isnan(), logps.detach())",
-        "~batch.old_logps.isnan(), batch.sampler_logps.nan_to_num(0))",
+        "old_logps_or(logps.detach())",
+        "old_logps_or(batch.sampler_logps.nan_to_num(0))",
     ),
     "the checkpoint's top-k is used": (
-        "train",
+        "train -k defaults",
         "plaingrpo/_start.py",
         "top_k=cfg.top_k,",
         'top_k=chat.source.json("generation_config.json").get("top_k", 0),',
@@ -253,7 +253,8 @@ MUTANTS = {
         "train -k sampled_ids",
         "grpo.py",
         "rollout.turns.append(completion)",
-        "rollout.turns.append(replace(completion, ids=run.chat._encode(run.chat.decode(completion.ids, True))[: len(completion.ids)]))",
+        "ids = run.chat._encode(run.chat.decode(completion.ids, True))[: len(completion.ids)]; "
+        "rollout.turns.append(replace(completion, ids=ids))",
     ),
     "bfloat16 weights": (
         "train -k bfloat16",

@@ -61,6 +61,7 @@ def test_with_everything_masked_the_loss_is_zero(loss_type, level):
     options = {"loss_type": loss_type, "importance_sampling_level": level}
     loss, gradient = loss_and_gradient(-torch.ones(2, 3).double(), [1, -1], MASK & False, **options)
     assert loss.total == 0 and not gradient.any()
+    assert token_weights(MASK & False, Config(**options)).isfinite().all()
 
 
 @pytest.mark.parametrize("junk", [-100.0, 100.0, NAN, -math.inf])

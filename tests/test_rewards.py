@@ -149,7 +149,7 @@ def test_the_format_reward_sees_the_tag_that_the_template_opened(base, monkeypat
     ],
 )
 def test_a_failing_reward_is_named_with_its_step_and_costs_no_checkpoint(base, body, cause):
-    code = "def score(completion_ids, trainer_state, **_):\n    return {} if trainer_state.global_step == 2 else {}"
+    code = "def score(completion_ids, trainer_state):\n  return {} if trainer_state.global_step == 2 else {}"
     good = "[sum(ids) for ids in completion_ids]"
     base |= {"reward": ["mine.py:score"], "save_steps": 1}
     Path("mine.py").write_text(code.format(body, good))

@@ -51,7 +51,8 @@ def test_assert_matches_names_the_worst_element():
 
 
 def test_the_cases_work_without_our_code_and_are_never_overwritten(exported):
-    code = "import golden, sys; print(len(golden.load_cases(sys.argv[1])), {'torch', 'plaingrpo'} & {*sys.modules})"
+    code = "import golden, sys\n"
+    code += "print(len(golden.load_cases(sys.argv[1])), {'torch', 'plaingrpo'} & {*sys.modules})"
     assert helpers.python("-c", code, exported, PYTHONPATH=str(exported)).stdout == f"{len(CASES)} set()\n"
     with pytest.raises(UserError, match="not an empty folder"):
         export(exported)

@@ -87,10 +87,24 @@ def test_skipping_tied_groups_changes_no_weight(base, monkeypatch):
     base |= {"reward": [helpers.function("first_prompt_only")], "num_iterations": 2, "max_steps": 6}
     skipping = run(base)
     assert max(skipping.series("frac_tokens_scored")) < 1 and any(skipping.series("grad_norm"))
-    monkeypatch.setattr(grpo, "_without_ties", lambda batch, cfg: batch)
+    monkeypatch.setattr(grpo, "_mask_zero_advantages", lambda batch, cfg: batch)
     full = run(base)
     close(skipping.weights, full.weights)
     close(skipping.series("loss"), full.series("loss"))
+
+
+def test_tied_parts_of_a_generation_batch_show_no_sampler_gap(base):
+    options = {"per_device_train_batch_size": 4, "steps_per_generation": 4, "shuffle_dataset": False}
+    done = run(base, **options, reward=[helpers.function("first_prompt_only")], max_steps=4)
+    assert done.series("grad_norm")[0] > 0 and max(done.series(SAMPLER_GAP)) < 1e-10
+
+
+def test_whole_numbers_serve_as_floats_and_idle_options_are_pointed_out(base, capsys):
+    run(base, adam_beta1=0, loss_type="cispo", delta=2, epsilon_high=0.28)
+    out = capsys.readouterr().out
+    assert "neither --epsilon nor --delta" in out and "0.28 caps nearly all" in out
+    with pytest.raises(UserError, match="main"):
+        run(base, explain=True)
 
 
 def test_a_zero_gradient_still_steps_the_optimizer(base, model):
@@ -195,7 +209,7 @@ def test_the_stop_token_is_trained_on_even_if_it_is_the_pad_token(base, model):
 
 
 def test_only_sampled_ids_are_trained_on(base, monkeypatch):
-    """Lone bytes do not survive decoding, so any re-encoding would show. Nor is the prompt's reply trained on."""
+    """Not the prompt's own reply, nor re-encoded text: lone bytes do not survive decoding."""
     chat = [
         {"role": role, "content": text} for role, text in (("user", "a"), ("assistant", "b"), ("user", "c"))
     ]

@@ -19,7 +19,7 @@ from plaingrpo._plan import Part
 from plaingrpo._pretrained import Source, load_model, save_model, stored_name
 from plaingrpo._start import open_run
 from plaingrpo.audit import _cases
-from plaingrpo.grpo import Config, _accumulate, _generation_batch, _loss, _optimizer, _score, _update
+from plaingrpo.grpo import Config, _accumulate, _forward, _generation_batch, _loss, _optimizer, _update
 from plaingrpo.sampler import _uniforms
 
 _STOP = 2  # also the pad id, and it occurs inside a prompt
@@ -123,7 +123,7 @@ def _case(name: str, cfg: Config) -> dict[str, Tensor]:
         if run.reference:
             _set_weights(run.reference, drift=0.1)
         batch = _generation_batch(run, Part(generation=0, index=0, is_new=True, left_in_update=1))
-        logps, _ = _score(run, run.model, batch, len(batch))
+        logps, _ = _forward(run, run.model, batch, len(batch))
         if name != "on_policy":
             batch.old_logps = (logps + 0.6 * _noise("old", logps.shape)).clamp(max=-0.01)
         _accumulate(run, batch, 1.0, tally := Tally(cfg))

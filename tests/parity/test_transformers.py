@@ -167,7 +167,7 @@ def test_a_tiny_vision_model_and_its_final_folder(pictures, splitting):
 
 @pytest.mark.parametrize(("splitting", "size"), [(False, (333, 500)), (True, (900, 101))])
 def test_smolvlm(download, splitting, size):
-    """A wide image splits into five tiles. Their gradients would take minutes, so the tower's are left out."""
+    """A wide image splits into five tiles. For those the tower is frozen, to save minutes."""
     folder = download("SmolVLM-256M-Instruct")
     vision_inputs(folder, [(640, 427), (31, 31), (100, 2300)], splitting)
     ours, ids, *images = vision_inputs(folder, [size], splitting)

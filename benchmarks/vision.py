@@ -1,0 +1,52 @@
+"""A short real run: SmolVLM-256M learns to name a picture's colour and shape. `make bench-vision`."""
+
+import json
+import resource
+import tempfile
+import time
+from pathlib import Path
+
+from plaingrpo import _tasks
+from plaingrpo.grpo import Config, train
+
+QUESTION = "Name the colour and the shape."
+
+
+def names_both(completions: list[list[dict[str, str]]], answer: list[str]) -> list[float]:
+    """Half a point for each of the two words."""
+    replies = (completion[-1]["content"].lower() for completion in completions)
+    return [
+        sum(word in reply for word in gold.split()) / 2 for reply, gold in zip(replies, answer, strict=True)
+    ]
+
+
+def main() -> None:
+    started, rows = time.perf_counter(), _tasks.rows("shapes")
+    assert rows is not None
+    with tempfile.TemporaryDirectory() as folder:
+        for name, part in (("train", rows[0][:20]), ("eval", rows[1][:12])):
+            with Path(folder, f"{name}.jsonl").open("w") as file:
+                for n, row in enumerate(part):
+                    Path(folder, image := f"{name}{n}.png").write_bytes(row["image"])
+                    print(json.dumps(row | {"question": QUESTION, "image": image}), file=file)
+        cfg = Config(
+            model="HuggingFaceTB/SmolVLM-256M-Instruct",
+            train_file=f"{folder}/train.jsonl",
+            eval_file=f"{folder}/eval.jsonl",
+            output_dir=f"{folder}/run",
+            per_device_train_batch_size=16,
+            per_device_eval_batch_size=32,
+            max_completion_length=8,
+            max_steps=10,
+            learning_rate=8e-6,
+            logging_steps=2,
+            eval_greedy=True,
+        )
+        for _record in train(cfg, reward=names_both):
+            pass
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9  # as Linux counts it
+    print(f"{time.perf_counter() - started:.0f} s in all, and {peak:.1f} GB at the peak")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,5 @@
+import mutants
+
+
+def test_every_mutant_still_applies():
+    assert mutants.stale() == []
