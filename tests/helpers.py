@@ -4,6 +4,7 @@ import itertools
 import json
 import multiprocessing
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -261,3 +262,25 @@ def run_on_ranks(n, options, **changes):
     options = {"output_dir": f"run{next(_names)}"} | options | changes
     assert [finish(process) for process in start_ranks(n, run, options)] == [0] * n
     return Folder(options["output_dir"])
+
+
+def run_page(name):
+    """Run a docs page's `sh` blocks in order, as in a clone. Returns what each printed."""
+    Path("grpo.py").symlink_to(ROOT / "grpo.py")
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {
+        "PATH": path,
+        "PYTHONPATH": str(ROOT),
+        "OMP_NUM_THREADS": str(torch.get_num_threads()),
+    }
+    environment["PET_MASTER_PORT"], outputs = str(free_port()), []
+    for block in re.findall(
+        r"^```sh\n(.*?)^```", (ROOT / "docs" / name).read_text(), re.MULTILINE | re.DOTALL
+    ):
+        done = subprocess.run(
+            ["bash", "-eo", "pipefail", "-c", block], capture_output=True, text=True, env=environment
+        )
+        assert done.returncode == 0, f"{block}\n{done.stdout}\n{done.stderr}"
+        print(done.stdout)
+        outputs.append(done.stdout)
+    return outputs
