@@ -7,6 +7,7 @@ import multiprocessing
 import resource
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.sides import MODEL
@@ -38,8 +39,8 @@ def main() -> None:
                     for n in range(rows):
                         row = {"question": f"What is {n} plus {n % 97}?", "answer": str(n + n % 97)}
                         file.write((",".join(row.values()) if suffix == "csv" else json.dumps(row)) + "\n")
-                with multiprocessing.get_context("spawn").Pool(1) as fresh:
-                    seconds, megabytes = fresh.apply(load, [str(path)])
+                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+                    seconds, megabytes = fresh.submit(load, str(path)).result()
             print(f"{suffix:6} {rows:10,} {seconds:8.1f} {megabytes:8.0f}", flush=True)
 
 

@@ -62,7 +62,7 @@ def svg(
             colour, style = _LOOKS[series[name]]
             if len(x) <= 2:  # a line would claim to know what lies between the first and the last
                 style = "o" if style == "-" else "x"
-            axes.plot(x, y, style + "." * (2 < len(x) < 25), color=colour, label=series[name], linewidth=1.4)
+            axes.plot(x, y, "." * (2 < len(x) < 25) + style, color=colour, label=series[name], linewidth=1.4)
     if all(value == 0 for points in lines.values() for _, value in points):
         axes.set_ylim(-0.05, 1)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))

@@ -15,7 +15,7 @@ FAULTS = {
     "population std": "population standard deviation",
     "variance": "divided by the variance",
     "batch std": "--scale_rewards batch",
-    "no std": "--scale_rewards none",
+    "no std": " none",
     "small epsilon": "epsilon that is added",
     "large epsilon": "epsilon that is added",
     "epsilon under the root": "under the square root",

@@ -234,15 +234,15 @@ def loss_causes(trace: Trace, cfg: Config) -> Iterator[Cause]:
             "the completions' token means are summed, and the normaliser lacks the batch size": (
                 lambda n, A: 1 / n.clamp(min=1)
             ),
-            "the normaliser of the mean over completions leaves out the fully masked ones": (
-                lambda n, A: 1 / ((n > 0).sum() * n.clamp(min=1))
-            ),
             "the normaliser leaves out completions whose advantage is 0": lambda n, A: 1 / n[A != 0].sum(),
             "the normaliser is per group: a mean of each group's token mean": (
                 lambda n, A: _per_micro_batch(n, trace["group"])
             ),
         },
     )
+    if not trace["completion_mask"].any(1).all():  # otherwise this is plain grpo
+        text = "the normaliser of the mean over completions leaves out the fully masked ones"
+        yield Cause(text, {"weights": lambda n, A: 1 / ((n > 0).sum() * n.clamp(min=1))})
     for size in (size for size in range(2, N) if N % size == 0 or size <= 16):
         text = (
             "the loss is a mean of micro-batch means, as in --loss_type bnpo --per_device_train_batch_size {}"

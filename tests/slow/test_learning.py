@@ -25,4 +25,5 @@ def test_shapes_is_learned_from_the_pictures():
     [shuffled] = run(
         options, reward=["exact"], max_completion_length=4, per_device_eval_batch_size=512
     ).series("eval_reward")
+    print(f"with shuffled pictures: {shuffled:.3f}")
     assert abs(shuffled - 1 / 12) < 0.05  # three standard errors of 300 rows
