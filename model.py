@@ -228,14 +228,16 @@ class _PackedAttention:
         last_reader = {j: path[-1] for path in self.paths for j in path}
         last = torch.tensor([last_reader.get(j, j) for j in range(B * T)])  # i sees j if j <= i <= last[j]
 
-        size = min(max(32, max(map(len, self.paths), default=0) // 6), math.ceil(B * T / self.CALLS))
+        longest = max(map(len, self.paths), default=0)  # multiples of 32 and 16 suit the kernels
+        size = min(32 * max(1, longest // 192), math.ceil(B * T / self.CALLS))
         tokens, starts = torch.arange(B * T), torch.arange(0, B * T, size)[:, None]
         needed = (tokens < starts + size) & (last >= starts)  # [blocks, tokens]
         order, device = needed.sum(1).argsort(stable=True), position_ids.device
         self.calls: list[tuple[Tensor, Tensor, Tensor]] = []
         for blocks in order.tensor_split(min(self.CALLS, len(order))):
             # The needed keys come first. Others fill the row up, and the mask hides them.
-            keys = (~needed[blocks]).byte().argsort(stable=True)[:, : int(needed[blocks].sum(1).max())]
+            width = 16 * math.ceil(needed[blocks].sum(1).max() / 16)
+            keys = (~needed[blocks]).byte().argsort(stable=True)[:, :width]
             i = (starts[blocks] + torch.arange(size)).clamp(max=B * T - 1).to(device)  # [blocks, size]
             j, until = keys.to(device), last[keys].to(device)  # [blocks, keys]
             visible = (j[:, None] <= i[..., None]) & (i[..., None] <= until[:, None])
@@ -306,16 +308,20 @@ class KVCache:
         return attend
 
     def _seats(self, B: int) -> tuple[Tensor, Tensor]:
-        """Seat the first B rows at a table for each prompt. Returns each seat's row and each row's seat."""
-        if self._seating is None or len(self._seating[1]) != B:
-            tables: list[list[int]] = [[] for _ in range(self._prompts[0].shape[1])]
-            for row in range(B):
-                tables[self._prompt_of[row]].append(row)
+        """Seat the B × K heads of the first rows, each at a table with those that read the same prompt keys.
+
+        Returns who sits in each seat, and each one's seat.
+        """
+        _, prompts, K, _, _ = self._prompts[0].shape
+        if self._seating is None or len(self._seating[1]) != B * K:
+            tables: list[list[int]] = [[] for _ in range(prompts * K)]
+            for head in range(B * K):
+                tables[self._prompt_of[head // K] * K + head % K].append(head)
             size = max(map(len, tables))
-            rows = [row for table in tables for row in table + [0] * (size - len(table))]  # 0 in empty seats
-            seats = {row: n * size + seat for n, table in enumerate(tables) for seat, row in enumerate(table)}
+            heads = [head for table in tables for head in table + [0] * (size - len(table))]  # 0 if empty
+            seats = {head: n * size + s for n, table in enumerate(tables) for s, head in enumerate(table)}
             tensor = self._starts.new_tensor
-            self._seating = tensor(rows), tensor([seats[row] for row in range(B)])
+            self._seating = tensor(heads), tensor([seats[head] for head in range(B * K)])
         return self._seating
 
     def _extend(self, position_ids: Tensor) -> Callable[[int, Tensor, Tensor, Tensor], Tensor]:
@@ -328,28 +334,28 @@ class KVCache:
         # A row may go on from the middle of a prompt, if its own prompt is the beginning of another.
         self._starts[:B] = starts = self._starts[:B].minimum(position_ids[:, :1])
         slots, rows = position_ids - starts, torch.arange(B, device=device)[:, None]
-        by_seat, by_row = self._seats(B)
+        by_seat, by_head = self._seats(B)
         in_prompt = (torch.arange(P, device=device) < starts)[:, None].expand(B, T, P)
         in_own = torch.arange(self._own[0].shape[3], device=device) <= slots[..., None]
-        hidden = ~torch.cat([in_prompt, in_own], 2)[:, None, None]  # [B, 1, 1, T, P + capacity]
+        mask = torch.where(torch.cat([in_prompt, in_own], 2), 0.0, -math.inf)[:, None]  # [B, 1, T, keys]
 
         def with_prompts(x: Tensor, shared: Tensor) -> Tensor:
-            """Each row's x [B, K, n, a] times its prompt's [K, a, b], which is read once for all rows."""
-            seated = x.index_select(0, by_seat).view(len(shared), -1, *x.shape[1:]).transpose(1, 2)
-            product = (seated.flatten(2, 3) @ shared).view(*seated.shape[:4], -1)
-            return product.transpose(1, 2).flatten(0, 1).index_select(0, by_row)
+            """Each x [B × K, n, a] times its prompt's [a, b], which is read once for the whole table."""
+            product = x.index_select(0, by_seat).view(shared.shape[0], -1, x.shape[2]).bmm(shared)
+            return product.view(-1, x.shape[1], shared.shape[2]).index_select(0, by_head)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            (prompt_keys, prompt_values), (keys, values) = self._prompts[layer], self._own[layer][:, :B]
-            keys[rows, :, slots], values[rows, :, slots] = k.type_as(keys), v.type_as(keys)
-            K, D = k.shape[2:]
-            # The query heads that share a key head go in as further queries: [B, K, H / K × T, D].
-            q = (q.type_as(keys) / D**0.5).transpose(1, 2).reshape(B, K, -1, D)
+            own, (K, D) = self._own[layer], k.shape[2:]
+            own[:, rows, :, slots] = torch.stack([k, v], 2).type_as(own)
+            keys, values = own[:, :B].flatten(1, 2).unbind()  # each [B × K, capacity, D]
+            prompt_keys, prompt_values = self._prompts[layer].flatten(1, 2).unbind()
+            # The query heads that share a key head go in as further queries: [B × K, H / K × T, D].
+            q = (q.type_as(own) / D**0.5).transpose(1, 2).reshape(B * K, -1, D)
             with torch.autocast(device.type, enabled=False) if self._dtype != q.dtype else nullcontext():
-                scores = torch.cat([with_prompts(q, prompt_keys.mT), q @ keys.mT], 3)
-                scores.view(B, K, -1, T, scores.shape[3]).masked_fill_(hidden, -math.inf)
-                p = scores.softmax(3)
-                out: Tensor = with_prompts(p[..., :P], prompt_values) + p[..., P:] @ values
+                scores = torch.cat([with_prompts(q, prompt_keys.mT), q.bmm(keys.mT)], 2)
+                scores.view(B, -1, *mask.shape[2:]).add_(mask)
+                p = scores.softmax(2)
+                out = with_prompts(p[..., :P], prompt_values).baddbmm(p[..., P:], values)
             return out.view(B, -1, T, D).transpose(1, 2)
 
         return attend
