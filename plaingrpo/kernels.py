@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from plaingrpo.model import Transformer, _TiledLogps
@@ -21,6 +22,7 @@ from plaingrpo.model import Transformer, _TiledLogps
 __all__ = ["for_decoding", "for_training"]
 
 _WORTH_PACKING = 2**16  # weights in a matrix; smaller ones stay in the CPU's cache anyway
+_PANEL = 32  # columns
 _WORTH_RECOMPUTING = 2**12  # hidden size × layers; below this, activations take little memory
 _FEW_TOKENS = 384  # and so do those of this many tokens, beside the weights and the optimizer
 
@@ -30,6 +32,7 @@ _HAS_ONEDNN = "AVX" in torch.backends.cpu.get_cpu_capability() and hasattr(_ONED
 _CPU: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 # PyTorch's usual products leave AVX-512 unused on AMD's CPUs, which alone have SSE4a. oneDNN's use it.
 _ONEDNN_IS_FASTER = _HAS_ONEDNN and _CPU.get("sse4a") and _CPU.get("avx512_f")
+_IS_INTEL = "Intel" in _CPU.get("cpu_name", "")  # there the usual products beat oneDNN's in decoding too
 # oneDNN keeps code and buffers for each shape that it has seen, and nearly every batch has a new one.
 for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.setdefault(_cache, "64")
@@ -91,31 +94,62 @@ class _Product(torch.autograd.Function):
         return _linear(g, W.T), dW, None
 
 
+class _AttentionOnce(TorchDispatchMode):
+    """Adds what PyTorch's attention kernels return to `kept`, or hands out again what is there already."""
+
+    def __init__(self, kept: list[Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.kept, self.replay = kept, list(kept)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not op.__name__.startswith("_scaled_dot_product"):
+            return op(*args, **kwargs or {})
+        if not self.replay:
+            self.kept.append(op(*args, **kwargs or {}))
+        results = self.replay.pop(0) if self.replay else self.kept[-1]
+        return tuple(x.detach() if isinstance(x, Tensor) else x for x in results)
+
+    def around(self, attend: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        with self:  # it slows every operation that it sees, so it sees only these
+            return attend(*args, **kwargs)
+
+
 def _recomputed(block: nn.Module, dtype: torch.dtype, *inputs: Any) -> Tensor:
-    """Run a block, and keep only its matrix products. Backward runs it again to get the cheap rest."""
-    kept: list[Tensor] = []
+    """Run a block, and keep only its products and attention. Backward runs it again to get the cheap rest."""
+    products, attention = list[Tensor](), list[Any]()
 
     def linear(layer: nn.Linear, replay: list[Tensor], x: Tensor) -> Tensor:
         known = replay.pop(0) if replay else None
         usable = None if known is None or known._version else known  # not if it was changed in place
         y: Tensor = _Product.apply(x.to(dtype), layer.weight.to(dtype), usable)  # type: ignore[no-untyped-call]
         if known is None:
-            kept.append(y.detach())
+            products.append(y.detach())
         return y if layer.bias is None else y + layer.bias.to(dtype)
 
     def run(*inputs: Any) -> Any:
-        replay = list(kept)  # empty the first time
+        replay = list(products)  # empty the first time
         return _twin(block, {x: partial(linear, x, replay) for x in _plain_layers(block)})(*inputs)
 
+    def run_attending_once(*inputs: Any) -> Any:
+        once = _AttentionOnce(attention)
+        return run(*(partial(once.around, x) if callable(x) else x for x in inputs))
+
     is_short = inputs[0].shape[:2].numel() <= _FEW_TOKENS
-    out: Tensor = run(*inputs) if is_short else checkpoint(run, *inputs, use_reentrant=False)
+    out: Tensor = run(*inputs) if is_short else checkpoint(run_attending_once, *inputs, use_reentrant=False)
     return out
+
+
+def _grad(weight: Tensor) -> Tensor | None:
+    """The tensor that collects the weight's gradient, unless it is frozen."""
+    if weight.grad is None and weight.requires_grad:
+        weight.grad = torch.zeros_like(weight)
+    return weight.grad if weight.requires_grad else None
 
 
 class _InPlaceHead(_TiledLogps):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor, None, None, None]:
-        return _TiledLogps.gradient(ctx, ctx.saved_tensors[1].grad, *grads), None, None, None
+        return _TiledLogps.gradient(ctx, _grad(ctx.saved_tensors[1]), *grads), None, None, None
 
 
 def for_training(model: Transformer) -> Transformer:
@@ -124,13 +158,20 @@ def for_training(model: Transformer) -> Transformer:
         return model
     blocks = () if model.activation_checkpointing else model.layers
     twin = _twin(model, {block: partial(_recomputed, block, model.compute_dtype) for block in blocks})
+    for weight in model.parameters() if torch.is_grad_enabled() else ():
+        _grad(weight)  # made during backward, these would lie scattered among the activations' memory
     # The head and the embedding are the largest matrices, so they add to .grad without a copy of their size.
-    for weight in (W := model.lm_head.weight, model.embed_tokens.weight):
-        if weight.grad is None and weight.requires_grad and torch.is_grad_enabled():
-            weight.grad = torch.zeros_like(weight)
+    W = model.lm_head.weight
     twin.embed_tokens.sparse = model.device.type == "cpu"
     vars(twin)["logps"] = lambda h, y, temperature=1.0: _InPlaceHead.apply(h / temperature, W, y, _linear)  # type: ignore[no-untyped-call]
     return twin
+
+
+def _by_panels(panels: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    """x Wᵀ + bias, where Wᵀ is cut into narrow panels [count, in, width] that each fit in the CPU's cache."""
+    count, size, _ = panels.shape
+    y = x.reshape(-1, size).expand(count, -1, -1).bmm(panels).transpose(0, 1).reshape(*x.shape[:-1], -1)
+    return y if bias is None else y.add_(bias)
 
 
 def _prepare(layer: nn.Linear, dtype: torch.dtype, is_head: bool) -> Callable[[Tensor], Tensor]:
@@ -141,6 +182,8 @@ def _prepare(layer: nn.Linear, dtype: torch.dtype, is_head: bool) -> Callable[[T
         return partial(F.linear, weight=weight, bias=bias)  # at least it is cast once, and not once a token
     if is_head:  # for so tall a matrix, W xᵀ is as fast and needs no copy
         return lambda x: _onednn(weight, x.contiguous()).T.contiguous()
+    if _IS_INTEL and dtype == torch.float32 and len(weight) % _PANEL == 0:
+        return partial(_by_panels, weight.unflatten(0, (-1, _PANEL)).mT.contiguous(), bias)
     packed = _ONEDNN._reorder_linear_weight(weight, 16)
     return lambda x: _onednn(x.to(dtype), packed, bias)
 

@@ -1,12 +1,14 @@
 """Each fast path of the model against its slow twin."""
 
 import math
+import weakref
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from plaingrpo import kernels
@@ -72,6 +74,54 @@ def test_the_lean_twin_computes_each_product_once_and_follows_an_edited_block(mo
     model.zero_grad()
     log_probs(kernels.for_training(model), *zip(*PAIRS, strict=True))[0].sum().backward()
     close({name: p.grad for name, p in model.named_parameters()}, expected)
+
+
+@pytest.mark.parametrize("is_bfloat16", [False, True])
+def test_the_lean_twin_attends_once_and_lets_go_of_the_results(is_bfloat16, monkeypatch):
+    monkeypatch.setattr(kernels, "_WORTH_RECOMPUTING", 0)
+    monkeypatch.setattr(kernels, "_FEW_TOKENS", 0)
+    model, results = transformer(dtype=torch.float32), []
+    model.bfloat16_compute = is_bfloat16
+    expected = gradients(model, log_probs(model, *zip(*PAIRS, strict=True))[0].sum())
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            out = op(*args, **kwargs or {})
+            if "attention" in op.__name__ and "backward" not in op.__name__:
+                results.append(weakref.ref(out[0]))
+            return out
+
+    model.zero_grad()
+    with Watch():
+        loss = log_probs(kernels.for_training(model), *zip(*PAIRS, strict=True))[0].sum()
+        (loss / 2).backward(retain_graph=True)
+        (loss / 2).backward()
+    close({name: p.grad for name, p in model.named_parameters()}, expected, 1e-5)
+    assert [result() for result in results] == [None] * 2 * 3  # layers × calls
+
+
+def test_the_lean_twin_outlasts_zero_grad_and_leaves_a_frozen_head_alone(monkeypatch):
+    monkeypatch.setattr(kernels, "_WORTH_RECOMPUTING", 0)
+    model = transformer(tie_word_embeddings=True)
+    expected = gradients(model, log_probs(model, *zip(*PAIRS, strict=True))[0].sum())
+    lean = kernels.for_training(model)
+    model.zero_grad()  # sets .grad to None
+    log_probs(lean, *zip(*PAIRS, strict=True))[0].sum().backward()
+    close({name: p.grad for name, p in model.named_parameters()}, expected)
+    model.lm_head.requires_grad_(False)
+    log_probs(lean, *zip(*PAIRS, strict=True))[0].sum().backward()
+    close(model.lm_head.weight.grad, expected["embed_tokens.weight"])
+
+
+@pytest.mark.skipif(not kernels._HAS_ONEDNN, reason="needs an x86 CPU")
+@pytest.mark.parametrize("is_intel", [False, True])
+@torch.no_grad()
+def test_the_decoding_twin_gives_the_same_logits(is_intel, monkeypatch):
+    for name, value in {"_WORTH_PACKING": 0, "_PANEL": 8, "_IS_INTEL": is_intel}.items():
+        monkeypatch.setattr(kernels, name, value)
+    model = transformer(dtype=torch.float32, qkv_bias=True)  # k and v, of 12 columns, fill no panels
+    fast, ids = kernels.for_decoding(model), torch.arange(15).view(3, 5)
+    close(fast.lm_head(fast(ids)[:, -1]), model.lm_head(model(ids)[:, -1]), 1e-5)
 
 
 @pytest.mark.skipif(not kernels._HAS_ONEDNN, reason="needs an x86 CPU")
