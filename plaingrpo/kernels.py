@@ -22,7 +22,7 @@ from plaingrpo.model import Transformer, _TiledLogps
 __all__ = ["for_decoding", "for_training"]
 
 _WORTH_PACKING = 2**16  # weights in a matrix; smaller ones stay in the CPU's cache anyway
-_PANEL = 32  # columns
+_PANEL = 32  # columns of Wᵀ that decoding multiplies by at once; see _by_panels
 _WORTH_RECOMPUTING = 2**12  # hidden size × layers; below this, activations take little memory
 _FEW_TOKENS = 384  # and so do those of this many tokens, beside the weights and the optimizer
 
@@ -32,7 +32,7 @@ _HAS_ONEDNN = "AVX" in torch.backends.cpu.get_cpu_capability() and hasattr(_ONED
 _CPU: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 # PyTorch's usual products leave AVX-512 unused on AMD's CPUs, which alone have SSE4a. oneDNN's use it.
 _ONEDNN_IS_FASTER = _HAS_ONEDNN and _CPU.get("sse4a") and _CPU.get("avx512_f")
-_IS_INTEL = "Intel" in _CPU.get("cpu_name", "")  # there the usual products beat oneDNN's in decoding too
+_IS_INTEL = "Intel" in _CPU.get("cpu_name", "")  # there, decoding by panels is faster than by oneDNN
 # oneDNN keeps code and buffers for each shape that it has seen, and nearly every batch has a new one.
 for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.setdefault(_cache, "64")
