@@ -7,7 +7,8 @@ import copy
 import ctypes
 import os
 import platform
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -23,6 +24,7 @@ __all__ = ["for_decoding", "for_training"]
 
 _WORTH_PACKING = 2**16  # weights in a matrix; smaller ones stay in the CPU's cache anyway
 _PANEL = 32  # columns of Wᵀ that decoding multiplies by at once; see _by_panels
+_READ_THE_SAME = {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"}  # as the others in their module
 _WORTH_RECOMPUTING = 2**12  # hidden size × layers; below this, activations take little memory
 _FEW_TOKENS = 384  # and so do those of this many tokens, beside the weights and the optimizer
 
@@ -42,6 +44,7 @@ if platform.libc_ver()[0] == "glibc":
     ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD: for blocks of up to 32 MB, the most it allows
 
 _Module = TypeVar("_Module", bound=nn.Module)
+_Unary = Callable[[Tensor], Tensor]
 
 
 class _Function(nn.Module):
@@ -57,13 +60,14 @@ def _twin(module: _Module, replaced: Mapping[Any, Callable[..., Tensor]]) -> _Mo
     for name, child in module.named_children():
         function = replaced.get(child)
         twin._modules[name] = _Function(function) if function else _twin(child, replaced)
+        vars(twin)[name] = function or twin._modules[name]  # found and called without nn.Module's detours
     return twin
 
 
-def _plain_layers(module: nn.Module) -> list[nn.Linear]:
-    """The linear layers whose behaviour nobody has changed."""
-    layers = [layer for layer in module.modules() if type(layer) is nn.Linear]
-    return [layer for layer in layers if not layer._forward_hooks and not layer._forward_pre_hooks]
+def _plain(module: nn.Module, kind: type[_Module]) -> dict[str, _Module]:
+    """The layers of this kind whose behaviour nobody has changed, by name."""
+    layers = {name: x for name, x in module.named_modules() if type(x) is kind}
+    return {name: x for name, x in layers.items() if not x._forward_hooks and not x._forward_pre_hooks}
 
 
 def _onednn(x: Tensor, W: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -123,7 +127,7 @@ class _AttentionOnce(TorchDispatchMode):
 
 def _recomputed(block: nn.Module, dtype: torch.dtype, *inputs: Any) -> Tensor:
     """Run a block, and keep only its products and attention. Backward runs it again to get the cheap rest."""
-    products, attention = list[Tensor](), list[Any]()
+    layers, products, attention = _plain(block, nn.Linear).values(), list[Tensor](), list[Any]()
 
     def linear(layer: nn.Linear, replay: list[Tensor], x: Tensor) -> Tensor:
         known = replay.pop(0) if replay else None
@@ -135,7 +139,7 @@ def _recomputed(block: nn.Module, dtype: torch.dtype, *inputs: Any) -> Tensor:
 
     def run(*inputs: Any) -> Any:
         replay = list(products)  # empty the first time
-        return _twin(block, {x: partial(linear, x, replay) for x in _plain_layers(block)})(*inputs)
+        return _twin(block, {x: partial(linear, x, replay) for x in layers})(*inputs)
 
     def run_attending_once(*inputs: Any) -> Any:
         once = _AttentionOnce(attention)
@@ -181,22 +185,61 @@ def _by_panels(panels: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     return y if bias is None else y.add_(bias)
 
 
-def _prepare(layer: nn.Linear, dtype: torch.dtype, is_head: bool) -> Callable[[Tensor], Tensor]:
-    weight = layer.weight.detach().to(dtype)
-    bias = None if layer.bias is None else layer.bias.detach().to(dtype)
+def _suits_onednn(W: Tensor, dtype: torch.dtype) -> bool:
     is_supported = dtype == torch.float32 or (dtype == torch.bfloat16 and _CPU.get("avx512_bf16"))
-    if not (_HAS_ONEDNN and weight.is_cpu and is_supported and weight.numel() >= _WORTH_PACKING):
-        return partial(F.linear, weight=weight, bias=bias)  # at least it is cast once, and not once a token
-    if is_head:  # for so tall a matrix, W xᵀ is as fast and needs no copy
-        return lambda x: _onednn(weight, x.contiguous()).T.contiguous()
-    if _IS_INTEL and dtype == torch.float32 and len(weight) % _PANEL == 0:
-        return partial(_by_panels, weight.unflatten(0, (-1, _PANEL)).mT.contiguous(), bias)
-    packed = _ONEDNN._reorder_linear_weight(weight, 16)
+    return bool(_HAS_ONEDNN and W.is_cpu and is_supported and W.numel() >= _WORTH_PACKING)
+
+
+def _prepare(layers: list[nn.Linear], dtype: torch.dtype) -> _Unary:
+    """One product that gives the outputs of all these layers, side by side."""
+    W = _join([x.weight for x in layers], dtype)
+    biases = [x.weight.new_zeros(len(x.weight)) if x.bias is None else x.bias for x in layers]
+    bias = _join(biases, dtype) if any(x.bias is not None for x in layers) else None
+    if not _suits_onednn(W, dtype):
+        return partial(F.linear, weight=W, bias=bias)  # at least it is cast once, and not once a token
+    if _IS_INTEL and dtype == torch.float32 and len(W) % _PANEL == 0:
+        return partial(_by_panels, W.unflatten(0, (-1, _PANEL)).mT.contiguous(), bias)
+    packed = _ONEDNN._reorder_linear_weight(W, 16)
     return lambda x: _onednn(x.to(dtype), packed, bias)
+
+
+def _join(parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    return (torch.cat([*parts]) if parts[1:] else parts[0]).detach().to(dtype)
+
+
+def _together(layers: list[nn.Linear], dtype: torch.dtype) -> dict[nn.Module, _Unary]:
+    """Stand-ins for layers that read the same input. The first to be called computes for all of them."""
+    product, widths = _prepare(layers, dtype), [len(x.weight) for x in layers]
+    waiting: dict[int, tuple[Tensor, Tensor]] = {}  # for each layer, an input and its output
+
+    def stand_in(n: int, x: Tensor) -> Tensor:
+        if n not in waiting or waiting[n][0] is not x:
+            waiting.update(enumerate((x, y) for y in product(x).split_with_sizes(widths, -1)))
+        return waiting.pop(n)[1]
+
+    return {x: partial(stand_in, n) if layers[1:] else product for n, x in enumerate(layers)}
+
+
+def _short_norm(norm: nn.RMSNorm) -> _Unary:
+    """x / √(mean x² + eps) is √C x / √(|x|² + C eps). That takes four operations, and PyTorch's a dozen."""
+    C, eps = len(norm.weight), torch.finfo(torch.float32).eps if norm.eps is None else norm.eps
+    scale, least = norm.weight.detach() * C**0.5, norm.weight.new_tensor((C * eps) ** 0.5)
+    return lambda x: (x * scale).div_(torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(least))
 
 
 def for_decoding(model: Transformer) -> Transformer:
     """Weights are copied into a layout for a few rows at a time, so make a new twin after each update."""
-    prepared = {x: _prepare(x, model.compute_dtype, is_head=False) for x in _plain_layers(model.layers)}
-    prepared |= {x: _prepare(x, x.weight.dtype, is_head=True) for x in _plain_layers(model.lm_head)}
-    return _twin(model, prepared)
+    dtype, groups = model.compute_dtype, defaultdict[str, list[nn.Linear]](list)
+    for name, layer in _plain(model.layers, nn.Linear).items():
+        parent, _, leaf = name.rpartition(".")
+        joins = leaf in _READ_THE_SAME and _suits_onednn(layer.weight, dtype)  # it is copied anyway
+        groups[parent if joins else name].append(layer)
+    replaced = {x: f for layers in groups.values() for x, f in _together(layers, dtype).items()}
+    W = model.lm_head.weight.detach()
+    if W.is_cpu and W.dtype == torch.float32:  # a GPU has one kernel for the norm
+        norms = _plain(model.layers, nn.RMSNorm).values()
+        replaced |= {x: _short_norm(x) for x in norms if x.elementwise_affine and x.weight.dim() == 1}
+    if _plain(model.lm_head, nn.Linear) and _suits_onednn(W, W.dtype):
+        # For so tall a matrix, W xᵀ is as fast and needs no copy.
+        replaced[model.lm_head] = lambda x: _by_rows(_onednn(W, x.contiguous()).T)
+    return _twin(model, replaced)

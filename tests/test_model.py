@@ -113,15 +113,40 @@ def test_the_lean_twin_outlasts_zero_grad_and_leaves_a_frozen_head_alone(monkeyp
     close(model.lm_head.weight.grad, expected["embed_tokens.weight"])
 
 
-@pytest.mark.skipif(not kernels._HAS_ONEDNN, reason="needs an x86 CPU")
 @pytest.mark.parametrize("is_intel", [False, True])
+@pytest.mark.parametrize("is_edited", [False, True])
 @torch.no_grad()
-def test_the_decoding_twin_gives_the_same_logits(is_intel, monkeypatch):
+def test_the_decoding_twin_gives_the_same_logits(is_intel, is_edited, monkeypatch):
     for name, value in {"_WORTH_PACKING": 0, "_PANEL": 8, "_IS_INTEL": is_intel}.items():
         monkeypatch.setattr(kernels, name, value)
-    model = transformer(dtype=torch.float32, qkv_bias=True)  # k and v, of 12 columns, fill no panels
-    fast, ids = kernels.for_decoding(model), torch.arange(15).view(3, 5)
-    close(fast.lm_head(fast(ids)[:, -1]), model.lm_head(model(ids)[:, -1]), 1e-5)
+    model = transformer(dtype=torch.float32, qkv_bias=True, qk_norm=True, rms_norm_eps=0.1)
+
+    def edited(self, x):  # in another order, twice, and on another input
+        return self.down_proj(self.up_proj(x.sin()) * self.gate_proj(x).relu_() * self.gate_proj(x))
+
+    if is_edited:
+        monkeypatch.setattr(model_module._MLP, "forward", edited)
+        block = model.layers[0]
+        block.self_attn.k_proj.bias = None
+        block.self_attn.v_proj.register_forward_hook(lambda *args: 2 * args[2])
+        block.self_attn.q_norm.register_forward_hook(lambda *args: 2 * args[2])
+        block.self_attn.k_norm.eps = None
+        block.input_layernorm = torch.nn.RMSNorm(model.config.hidden_size, elementwise_affine=False)
+    fast = kernels.for_decoding(model)
+    for ids in torch.arange(15).view(3, 5), torch.arange(15).view(3, 5).flip(1):
+        close(fast.lm_head(fast(ids)[:, -1]), model.lm_head(model(ids)[:, -1]), 1e-5)
+
+
+@pytest.mark.skipif(not kernels._HAS_ONEDNN, reason="needs an x86 CPU")
+@torch.no_grad()
+def test_the_decoding_twin_needs_four_products_a_block(monkeypatch):
+    monkeypatch.setattr(kernels, "_WORTH_PACKING", 0)
+    monkeypatch.setattr(kernels, "_IS_INTEL", False)
+    calls, product = [], kernels._onednn
+    monkeypatch.setattr(kernels, "_onednn", lambda *args: calls.append(1) or product(*args))
+    model = transformer(dtype=torch.float32)
+    kernels.for_decoding(model)(torch.tensor([[1], [2]]))
+    assert len(calls) == 4 * len(model.layers)
 
 
 @pytest.mark.skipif(not kernels._HAS_ONEDNN, reason="needs an x86 CPU")
