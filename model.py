@@ -5,7 +5,7 @@ sections follow, with what GRPO needs beside it:
 
 - Packed attention, so that one row can hold many sequences, and a group can share its prompt.
 - The KV cache, for sampling.
-- The tiled head, which scores tokens without ever holding all of their logits.
+- The tiled head, which scores any number of tokens with a bounded number of logits in memory.
 
 Shapes: B rows, T tokens a row, C hidden size, H query heads, K key/value heads, D head size, V vocabulary.
 """
@@ -363,22 +363,22 @@ class KVCache:
 
 # ---------------------------------------------------------------------------- the tiled head
 
-_VOCAB_TILE = 2048  # logits exist for this many vocabulary entries at a time: few enough for a CPU's cache
-_GPU_LOGITS = 2**26  # a GPU is faster on fewer and larger tiles, of about this many logits
+_VOCAB_TILE = 2048  # logits are made for this many vocabulary entries at a time, to fit a CPU's cache
+_MANY_LOGITS = 2**26  # at most this many are kept for backward, and a GPU is fastest on tiles of this size
 
 
 class _TiledLogps(torch.autograd.Function):
     """The log-prob z_y - logsumexp(z) and the entropy logsumexp(z) - E[z], where z = h Wᵀ are the logits.
 
-    z [n, V] would be the largest tensor in training. So it exists only for a tile of the vocabulary at a
-    time, and backward computes each tile again. `linear` is F.linear, or a faster product.
+    z [n, V] would be the largest tensor in training. So it is made for a tile of the vocabulary at a time.
+    Backward makes again the tiles that there was no room to keep. `linear` is F.linear, or a faster product.
     """
 
     @staticmethod
     def forward(ctx: Any, h: Tensor, W: Tensor, y: Tensor, linear: Any) -> tuple[Tensor, Tensor]:
-        ctx.linear = linear
-        ctx.tile = max(_VOCAB_TILE, 0 if h.is_cpu else _GPU_LOGITS // max(1, len(h)) // 64 * 64)
-        log_sums, means = [], []  # of each tile
+        ctx.linear, ctx.kept = linear, []
+        ctx.tile = max(_VOCAB_TILE, 0 if h.is_cpu else _MANY_LOGITS // max(1, len(h)) // 64 * 64)
+        log_sums, means, made = [], [], 0  # the lists have an entry for each tile
         for tile in W.split(ctx.tile):
             z = linear(h, tile)
             top = z.amax(1)
@@ -386,6 +386,9 @@ class _TiledLogps(torch.autograd.Function):
             total = e.sum(1)
             log_sums.append(top + total.log())
             means.append(top + e.mul_(z).sum(1) / total)
+            made += z.numel()
+            if ctx.needs_input_grad[0] and made <= _MANY_LOGITS:
+                ctx.kept.append(z.add_(top[:, None]))
         by_tile = torch.stack(log_sums)
         log_sum = by_tile.logsumexp(0)
         entropy = (by_tile.softmax(0) * (log_sum - torch.stack(means))).sum(0)
@@ -407,7 +410,8 @@ class _TiledLogps(torch.autograd.Function):
         dh: Tensor = g * W[y]
         for start in range(0, len(W), ctx.tile):
             tile = slice(start, start + ctx.tile)
-            log_p = ctx.linear(h, W[tile]).sub_(log_sum[:, None])
+            z = ctx.kept.pop(0) if ctx.kept else ctx.linear(h, W[tile])
+            log_p = z.sub_(log_sum[:, None])
             factor = g if d_entropy is None else g + d_entropy[:, None] * (log_p + entropy[:, None])
             dz = log_p.exp_().mul_(-factor)
             dh += ctx.linear(dz, W[tile].T)

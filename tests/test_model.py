@@ -277,6 +277,23 @@ def test_bfloat16_keeps_positions_and_the_softmax_exact(monkeypatch):
     close(model.logps(hidden, torch.tensor([0, 7]))[0], [-10.819778] * 2, 2e-6)
 
 
+@pytest.mark.parametrize(("room", "made_again"), [(0, 17), (3 * 12, 7), (3 * 17, 0)])
+def test_backward_makes_again_only_the_logits_that_it_had_no_room_for(room, made_again, monkeypatch):
+    monkeypatch.setattr(model_module, "_VOCAB_TILE", 5)
+    monkeypatch.setattr(model_module, "_MANY_LOGITS", room)
+    model, targets = transformer(), torch.tensor([0, 7, 16])
+    hidden = model.embed_tokens.weight[:3].detach().requires_grad_()
+    inputs = hidden, model.lm_head.weight
+    expected = torch.autograd.grad(model.lm_head(hidden).log_softmax(1)[range(3), targets].sum(), inputs)
+    total = model.logps(hidden, targets)[0].sum()
+    for columns in made_again, 17:  # the first pass uses up what was kept
+        with FlopCounterMode(display=False) as counter:
+            actual = torch.autograd.grad(total, inputs, retain_graph=True)
+        close(actual[0], expected[0])
+        close(actual[1], expected[1])
+        assert counter.get_total_flops() == 2 * hidden.numel() * (2 * 17 + columns)
+
+
 def test_no_tensor_holds_tokens_by_vocabulary_or_the_square_of_a_pack():
     class Largest(TorchFunctionMode):
         size = 0
