@@ -161,7 +161,7 @@ class Transformer(nn.Module):
         if cache:
             attend = cache._attend(position_ids)
         else:
-            attend = _PackedAttention(position_ids, attention_mask, self.compute_dtype)
+            attend = _PackedAttention(self, position_ids, attention_mask)
 
         with torch.autocast(self.device.type, torch.bfloat16) if self.bfloat16_compute else nullcontext():
             x = self.embed_tokens(input_ids)
@@ -216,11 +216,12 @@ class _PackedAttention:
     """Attention on packed rows, at a cost that follows the sequences' lengths and not the square of the pack.
 
     The tokens are cut into equal blocks. A block needs its own keys, and those that its first token sees.
+    The H / K query heads that share a key head go in as further queries, so their keys are read once.
     """
 
     CALLS = 3  # blocks that need about as many keys share a call, however many sequences there are
 
-    def __init__(self, position_ids: Tensor, attention_mask: Tensor | None, dtype: torch.dtype) -> None:
+    def __init__(self, model: Transformer, position_ids: Tensor, attention_mask: Tensor | None) -> None:
         (B, T), positions = position_ids.shape, position_ids.flatten().tolist()
         real = [1] * (B * T) if attention_mask is None else attention_mask.flatten().tolist()
         rows = ([i for i in range(row * T, (row + 1) * T) if real[i]] for row in range(B))
@@ -233,6 +234,7 @@ class _PackedAttention:
         tokens, starts = torch.arange(B * T), torch.arange(0, B * T, size)[:, None]
         needed = (tokens < starts + size) & (last >= starts)  # [blocks, tokens]
         order, device = needed.sum(1).argsort(stable=True), position_ids.device
+        sharing = model.config.num_attention_heads // model.config.num_key_value_heads
         self.calls: list[tuple[Tensor, Tensor, Tensor]] = []
         for blocks in order.tensor_split(min(self.CALLS, len(order))):
             # The needed keys come first. Others fill the row up, and the mask hides them.
@@ -241,23 +243,22 @@ class _PackedAttention:
             i = (starts[blocks] + torch.arange(size)).clamp(max=B * T - 1).to(device)  # [blocks, size]
             j, until = keys.to(device), last[keys].to(device)  # [blocks, keys]
             visible = (j[:, None] <= i[..., None]) & (i[..., None] <= until[:, None])
-            self.calls.append((i, j, torch.where(visible, 0.0, -math.inf)[:, None].to(dtype)))
+            mask = torch.where(visible, 0.0, -math.inf).to(model.compute_dtype)
+            self.calls.append((i, j, mask.repeat_interleave(sharing, 1)[:, None]))
         back = order.argsort()[tokens // size] * size + tokens % size  # where each token's result will stand
         self.back = back.to(device)
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        def take(x: Tensor, index: Tensor) -> Tensor:  # [B, T, heads, D] -> [blocks, heads, n, D]
+        def take(x: Tensor, index: Tensor) -> Tensor:  # the tokens [blocks, n] of x, as [blocks, K, -1, D]
             taken = x.flatten(0, 1).index_select(0, index.flatten())
-            return taken.view(*index.shape, *x.shape[2:]).transpose(1, 2)
+            return taken.view(len(index), -1, *k.shape[2:]).transpose(1, 2)
 
-        if not q.is_cpu:  # with a mask, a GPU's fast kernels need a key head for each query head
-            k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
+        queries = q.unflatten(2, (k.shape[2], -1)).transpose(2, 3).contiguous()  # [B, T, H / K, K, D]
         outputs = []
         for i, j, mask in self.calls:
-            inputs = take(q, i), take(k, j), take(v, j), mask
-            out = F.scaled_dot_product_attention(*inputs, enable_gqa=q.is_cpu)
-            outputs.append(out.transpose(1, 2).flatten(0, 1))
-        return torch.cat(outputs).index_select(0, self.back).view(q.shape)
+            out = F.scaled_dot_product_attention(take(queries, i), take(k, j), take(v, j), mask)
+            outputs.append(out.transpose(1, 2).reshape(-1, *queries.shape[2:]))
+        return torch.cat(outputs).index_select(0, self.back).transpose(1, 2).reshape(q.shape)
 
 
 # ---------------------------------------------------------------------------- the KV cache
@@ -271,7 +272,7 @@ class KVCache:
     """
 
     def __init__(self, model: Transformer, rows: int, length: int) -> None:
-        c, self._length, self._dtype = model.config, length, model.compute_dtype
+        c, self._model, self._length = model.config, model, length
         empty = model.norm.weight.new_zeros(2, rows, c.num_key_value_heads, 0, c.head_dim)
         self._own = [empty] * c.num_hidden_layers  # each [2, rows, K, capacity, D], and it grows as needed
         self._used = 0  # no row has more tokens of its own; kept here so that we never wait for a GPU
@@ -294,7 +295,7 @@ class KVCache:
         return self._extend(position_ids) if self._prompts else self._prefill(position_ids)
 
     def _prefill(self, position_ids: Tensor) -> Callable[[int, Tensor, Tensor, Tensor], Tensor]:
-        packed = _PackedAttention(position_ids, None, self._dtype)
+        packed = _PackedAttention(self._model, position_ids, None)
         lengths = [len(path) for path in packed.paths]
         index = position_ids.new_tensor([path + [0] * (max(lengths) - len(path)) for path in packed.paths])
         self._prompt_of[: len(lengths)] = range(len(lengths))
@@ -334,7 +335,7 @@ class KVCache:
         # A row may go on from the middle of a prompt, if its own prompt is the beginning of another.
         self._starts[:B] = starts = self._starts[:B].minimum(position_ids[:, :1])
         slots, rows = position_ids - starts, torch.arange(B, device=device)[:, None]
-        by_seat, by_head = self._seats(B)
+        (by_seat, by_head), is_mixed = self._seats(B), self._model.bfloat16_compute
         in_prompt = (torch.arange(P, device=device) < starts)[:, None].expand(B, T, P)
         in_own = torch.arange(self._own[0].shape[3], device=device) <= slots[..., None]
         mask = torch.where(torch.cat([in_prompt, in_own], 2), 0.0, -math.inf)[:, None]  # [B, 1, T, keys]
@@ -351,7 +352,7 @@ class KVCache:
             prompt_keys, prompt_values = self._prompts[layer].flatten(1, 2).unbind()
             # The query heads that share a key head go in as further queries: [B × K, H / K × T, D].
             q = (q.type_as(own) / D**0.5).transpose(1, 2).reshape(B * K, -1, D)
-            with torch.autocast(device.type, enabled=False) if self._dtype != q.dtype else nullcontext():
+            with torch.autocast(device.type, enabled=False) if is_mixed else nullcontext():
                 scores = torch.cat([with_prompts(q, prompt_keys.mT), q.bmm(keys.mT)], 2)
                 scores.view(B, -1, *mask.shape[2:]).add_(mask)
                 p = scores.softmax(2)
@@ -379,10 +380,11 @@ class _TiledLogps(torch.autograd.Function):
         ctx.linear, ctx.kept = linear, []
         ctx.tile = max(_VOCAB_TILE, 0 if h.is_cpu else _MANY_LOGITS // max(1, len(h)) // 64 * 64)
         log_sums, means, made = [], [], 0  # the lists have an entry for each tile
+        scratch = h.new_empty(len(h), min(ctx.tile, len(W)))  # a new one for each tile would fragment memory
         for tile in W.split(ctx.tile):
             z = linear(h, tile)
             top = z.amax(1)
-            e = z.sub_(top[:, None]).exp()
+            e = torch.exp(z.sub_(top[:, None]), out=scratch[:, : len(tile)])
             total = e.sum(1)
             log_sums.append(top + total.log())
             means.append(top + e.mul_(z).sum(1) / total)

@@ -151,8 +151,8 @@ MUTANTS = {
     ),
     "left padding is attended": (
         "model",
-        "_PackedAttention(position_ids, attention_mask,",
-        "_PackedAttention(position_ids, None,",
+        "_PackedAttention(self, position_ids, attention_mask)",
+        "_PackedAttention(self, position_ids, None)",
     ),
     "left padding shifts positions": (
         "model",

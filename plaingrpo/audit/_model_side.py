@@ -67,7 +67,7 @@ class ModelSide:
             positions = torch.cat([torch.arange(len(s)) for s in pack])[None] if restart else straight
             x, attend = (
                 model.embed_tokens(ids),
-                partial(_PackedAttention(straight, None, model.compute_dtype), 0),
+                partial(_PackedAttention(model, straight, None), 0),
             )
             for block in model.layers:
                 x = block(x, *_rotation(model.config, positions, x.dtype), attend)
