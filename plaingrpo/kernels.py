@@ -106,47 +106,55 @@ class _Product(torch.autograd.Function):
 
 
 class _AttentionOnce(TorchDispatchMode):
-    """Adds what PyTorch's attention kernels return to `kept`, or hands out again what is there already."""
+    """Adds what PyTorch's attention kernels return to `kept` the first time, and takes it out the next."""
 
-    def __init__(self, kept: list[Any]) -> None:
+    def __init__(self, kept: list[Any], is_first: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.kept, self.replay = kept, list(kept)
+        self.kept, self.is_first = kept, is_first
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not op.__name__.startswith("_scaled_dot_product"):
             return op(*args, **kwargs or {})
-        if not self.replay:
-            self.kept.append(op(*args, **kwargs or {}))
-        results = self.replay.pop(0) if self.replay else self.kept[-1]
+        results = self.kept.pop(0) if self.kept and not self.is_first else op(*args, **kwargs or {})
+        if self.is_first:
+            self.kept.append(results)
         return tuple(x.detach() if isinstance(x, Tensor) else x for x in results)
 
-    def around(self, attend: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        with self:  # it slows every operation that it sees, so it sees only these
-            return attend(*args, **kwargs)
+    def around(self, attend: Callable[..., Tensor], q: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        # A GPU's kernels return what backward needs only if a gradient is wanted.
+        with torch.enable_grad(), self:  # it slows every operation that it sees, so it sees only these
+            return attend(_wanting_gradient(q), *args, **kwargs)
 
 
-def _recomputed(block: nn.Module, dtype: torch.dtype, *inputs: Any) -> Tensor:
+def _wanting_gradient(x: Tensor) -> Tensor:
+    return x if x.requires_grad else x.detach().requires_grad_()
+
+
+def _recomputed(block: nn.Module, dtype: torch.dtype, hidden: Tensor, *rest: Any) -> Tensor:
     """Run a block, and keep only its products and attention. Backward runs it again to get the cheap rest."""
     layers, products, attention = _plain(block, nn.Linear).values(), list[Tensor](), list[Any]()
 
-    def linear(layer: nn.Linear, replay: list[Tensor], x: Tensor) -> Tensor:
-        known = replay.pop(0) if replay else None
+    def linear(layer: nn.Linear, is_first: bool, x: Tensor) -> Tensor:
+        known = products.pop(0) if products and not is_first else None
         usable = None if known is None or known._version else known  # not if it was changed in place
         y: Tensor = _Product.apply(x.to(dtype), layer.weight.to(dtype), usable)  # type: ignore[no-untyped-call]
-        if known is None:
+        if is_first:
             products.append(y.detach())
         return y if layer.bias is None else y + layer.bias.to(dtype)
 
-    def run(*inputs: Any) -> Any:
-        replay = list(products)  # empty the first time
-        return _twin(block, {x: partial(linear, x, replay) for x in layers})(*inputs)
+    def run(*inputs: Any, is_first: bool = False) -> Tensor:
+        out: Tensor = _twin(block, {x: partial(linear, x, is_first) for x in layers})(*inputs)
+        return out
 
-    def run_attending_once(*inputs: Any) -> Any:
-        once = _AttentionOnce(attention)
-        return run(*(partial(once.around, x) if callable(x) else x for x in inputs))
+    def run_twice(*inputs: Any) -> Tensor:
+        once = _AttentionOnce(attention, is_first=not torch.is_grad_enabled())
+        return run(*(partial(once.around, x) if callable(x) else x for x in inputs), is_first=once.is_first)
 
-    is_short = inputs[0].shape[:2].numel() <= _FEW_TOKENS
-    out: Tensor = run(*inputs) if is_short else checkpoint(run_attending_once, *inputs, use_reentrant=False)
+    learns = torch.is_grad_enabled() and any(x.requires_grad for x in (hidden, *block.parameters()))
+    if not learns or hidden.shape[:2].numel() <= _FEW_TOKENS:
+        return run(hidden, *rest)
+    # The reentrant kind builds no graph the first time. A graph's many small pieces would fragment memory.
+    out: Tensor = checkpoint(run_twice, _wanting_gradient(hidden), *rest, use_reentrant=True)
     return out
 
 

@@ -95,9 +95,25 @@ def test_the_lean_twin_attends_once_and_lets_go_of_the_results(is_bfloat16, monk
     with Watch():
         loss = log_probs(kernels.for_training(model), *zip(*PAIRS, strict=True))[0].sum()
         (loss / 2).backward(retain_graph=True)
-        (loss / 2).backward()
+        assert [result() for result in results] == [None] * 2 * 3  # layers × calls
+        (loss / 2).backward()  # which must compute them again
     close({name: p.grad for name, p in model.named_parameters()}, expected, 1e-5)
-    assert [result() for result in results] == [None] * 2 * 3  # layers × calls
+    assert [result() for result in results] == [None] * 2 * 2 * 3
+
+
+def test_attention_whose_results_are_kept_is_asked_for_a_gradient(monkeypatch):
+    """Otherwise a GPU's kernels would leave out the log-sums that backward reads."""
+    monkeypatch.setattr(kernels, "_WORTH_RECOMPUTING", 0)
+    monkeypatch.setattr(kernels, "_FEW_TOKENS", 0)
+    attend, asked = torch.nn.functional.scaled_dot_product_attention, []
+
+    def watched(q, *rest):
+        asked.append(torch.is_grad_enabled() and q.requires_grad)
+        return attend(q, *rest)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    log_probs(kernels.for_training(transformer()), *zip(*PAIRS, strict=True))
+    assert asked == [True] * 2 * 3
 
 
 def test_the_lean_twin_outlasts_zero_grad_and_leaves_a_frozen_head_alone(monkeypatch):
