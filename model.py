@@ -335,7 +335,8 @@ class KVCache:
         # A row may go on from the middle of a prompt, if its own prompt is the beginning of another.
         self._starts[:B] = starts = self._starts[:B].minimum(position_ids[:, :1])
         slots, rows = position_ids - starts, torch.arange(B, device=device)[:, None]
-        (by_seat, by_head), is_mixed = self._seats(B), self._model.bfloat16_compute
+        by_seat, by_head = self._seats(B)
+        autocasts = self._model.bfloat16_compute
         in_prompt = (torch.arange(P, device=device) < starts)[:, None].expand(B, T, P)
         in_own = torch.arange(self._own[0].shape[3], device=device) <= slots[..., None]
         mask = torch.where(torch.cat([in_prompt, in_own], 2), 0.0, -math.inf)[:, None]  # [B, 1, T, keys]
@@ -352,7 +353,7 @@ class KVCache:
             prompt_keys, prompt_values = self._prompts[layer].flatten(1, 2).unbind()
             # The query heads that share a key head go in as further queries: [B × K, H / K × T, D].
             q = (q.type_as(own) / D**0.5).transpose(1, 2).reshape(B * K, -1, D)
-            with torch.autocast(device.type, enabled=False) if is_mixed else nullcontext():
+            with torch.autocast(device.type, enabled=False) if autocasts else nullcontext():
                 scores = torch.cat([with_prompts(q, prompt_keys.mT), q.bmm(keys.mT)], 2)
                 scores.view(B, -1, *mask.shape[2:]).add_(mask)
                 p = scores.softmax(2)

@@ -146,7 +146,8 @@ def _recomputed(block: nn.Module, dtype: torch.dtype, hidden: Tensor, *rest: Any
         out: Tensor = _twin(block, {x: partial(linear, x, is_first) for x in layers})(*inputs)
         return out
 
-    def run_twice(*inputs: Any) -> Tensor:
+    def either_pass(*inputs: Any) -> Tensor:
+        # `checkpoint` calls this without gradients at first, and with them in backward.
         once = _AttentionOnce(attention, is_first=not torch.is_grad_enabled())
         return run(*(partial(once.around, x) if callable(x) else x for x in inputs), is_first=once.is_first)
 
@@ -154,7 +155,7 @@ def _recomputed(block: nn.Module, dtype: torch.dtype, hidden: Tensor, *rest: Any
     if not learns or hidden.shape[:2].numel() <= _FEW_TOKENS:
         return run(hidden, *rest)
     # The reentrant kind builds no graph the first time. A graph's many small pieces would fragment memory.
-    out: Tensor = checkpoint(run_twice, _wanting_gradient(hidden), *rest, use_reentrant=True)
+    out: Tensor = checkpoint(either_pass, _wanting_gradient(hidden), *rest, use_reentrant=True)
     return out
 
 
