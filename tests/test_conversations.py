@@ -252,6 +252,15 @@ def test_a_column_or_a_key_that_nothing_reads_is_named_whatever_its_type(value, 
         assert "odd_key" in said and "odd_column" in said
 
 
+def test_a_misspelt_role_is_named_since_its_turn_is_not_trained(capsys):
+    misspelt = {"role": "asistant", "content": "A"}
+    row = {"messages": [ASK, misspelt, ASK, reply("B")]}
+    assert taught([row]) == ["<user>Q|<asistant>A|<user>Q|<assistant>⟦B|⟧"]
+    assert "unusual roles: 'asistant'." in capsys.readouterr().out
+    prompted(row)
+    assert "unusual roles: 'asistant'." in capsys.readouterr().out
+
+
 # ---------------------------------------------------------------------------- a Chat never changes
 
 

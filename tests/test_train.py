@@ -282,6 +282,16 @@ def test_a_bad_replay_is_refused_by_line(base, change, cause):
         run(base, replay=write_rows("bad.jsonl", [good, good | change]), num_generations=2)
 
 
+def test_a_replay_says_so_if_it_trains_on_groups_that_may_be_held_out(base, capsys):
+    good = {"prompt_ids": [1], "completion_ids": [[2], [3]], "rewards": [1, 0]}
+    rows = [good, good | {"mode": "train"}, good | {"mode": "eval"}, good | {"mode": "validation"}]
+    sizes = {"num_generations": 2, "per_device_train_batch_size": 2, "max_steps": 3}
+    run(base | sizes, replay=write_rows("modes.jsonl", rows))
+    said = capsys.readouterr().out
+    assert "with the mode 'validation' are trained on" in said
+    assert "Replaying 3 groups" in said
+
+
 def test_records_describe_the_run(base):
     def one(completions, **_):
         return [1] * len(completions)

@@ -8,7 +8,7 @@ from typing import Any
 from plaingrpo import UserError
 from plaingrpo.collate import Completion, Rollout
 from plaingrpo.config import Config
-from plaingrpo.console import count, excerpt, say
+from plaingrpo.console import count, excerpt, say, warn
 from plaingrpo.data._data import Data, Problem
 from plaingrpo.data._files import read_rows
 from plaingrpo.data._loader import Loader
@@ -54,9 +54,13 @@ def weighs_again(cfg: Config) -> bool:
 
 def read_replay(path: Path, loader: Loader) -> Replay:
     replay = Replay(str(path), loader.chat)
+    other_modes = set()
     for number, line in read_rows(path, ()):
-        if line.get("mode") == "eval":
+        mode = line.get("mode")
+        if mode == "eval":
             continue
+        if mode not in (None, "train"):
+            other_modes.add(repr(mode))
         try:
             replay.groups.append(_group(line, len(replay), loader.chat, loader.cfg))
             pictures = loader.chat.pictures(line.get("images", []), path.parent)
@@ -67,6 +71,9 @@ def read_replay(path: Path, loader: Loader) -> Replay:
         replay.problems.append(Problem(line["prompt_ids"], pictures=pictures, number=len(replay) + 1))
     if not replay:
         raise UserError(f"{path} holds no training groups")
+    if other_modes:
+        modes = excerpt(", ".join(sorted(other_modes)))
+        warn(f"the groups of {path} with the mode {modes} are trained on. Only 'eval' is left out.")
     say(f"Replaying {count(len(replay), 'group')} from {path}.")
     return replay
 
