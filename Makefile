@@ -29,7 +29,8 @@ newest:  ## the same on the newest packages; give the newest Python as PYTHON=py
 define test-in
 	test -x $(1)/bin/python || $(2) -m venv $(1)
 	$(1)/bin/python -m pip install -q $(3) pytest pytest-xdist hypothesis
-	PYTHONPATH=$(CURDIR) $(1)/bin/python -m pytest -q -n 2 --dist worksteal --ignore tests/parity --ignore tests/slow $(ARGS)
+	$(1)/bin/python -m pip install -q --no-deps -e .
+	$(1)/bin/python -m pytest -q -n 2 --dist worksteal --ignore tests/parity --ignore tests/slow $(ARGS)
 endef
 
 parity: $(VENV)/.parity  ## against transformers, TRL, peft and the trackers; downloads three small models

@@ -135,6 +135,7 @@ def test_the_nulls_that_parquet_adds_are_gone():
         {"messages": [ASK, calling()], "tools": [TIDE]},
         {"messages": [ASK, calling({"word": "w"}, name="spell")], "tools": [spell]},
     ]
+    rows = json.loads(json.dumps(rows, sort_keys=True))  # as older versions of pyarrow store them
     table = pa.Table.from_pylist(rows)
     pq.write_table(table, "rows.parquet")
     expected = taught(rows)

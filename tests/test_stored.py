@@ -85,6 +85,8 @@ RUNS = json.loads((RELEASE / "options.json").read_text())
 @pytest.mark.parametrize("program", [helpers.ROOT / "grpo.py", RELEASE / "grpo.py"], ids=["today", "ed703c2"])
 @pytest.mark.parametrize("name", RUNS["runs"])
 def test_a_copy_of_grpo_py_reaches_the_weights_of_ed703c2(program, name):
+    if name == "images":  # older versions resize a tall picture to other pixels, under ed703c2 too
+        pytest.importorskip("PIL", minversion="13")
     shutil.copytree(RELEASE, ".", dirs_exist_ok=True)
     copy = runpy.run_path(str(program))
     copy["main"](copy["Config"](**RUNS["base"] | RUNS["runs"][name], output_dir="again"))
