@@ -123,6 +123,8 @@ def test_a_tiny_real_difference_survives():
 
 def test_groups_follow_their_ids():
     close(centred([1, 0, 1, 0], [5, 9, 5, 9]), [0, 0, 0, 0], 0)
+    A = 0.5 / (0.5**0.5 + 1e-4)  # the defaults take grpo.py's own lines, and `centred` does not
+    close(advantages(tensor([1, 7, 0, 7]), torch.tensor([9, 5, 9, 5])), [A, 0, -A, 0])
 
 
 def test_an_unscored_reward_is_not_a_number():
