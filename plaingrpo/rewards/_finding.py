@@ -4,6 +4,7 @@ import re
 from itertools import pairwise
 from typing import NamedTuple
 
+from plaingrpo.rewards._beside_box import with_surroundings
 from plaingrpo.rewards._spelling import plain
 from plaingrpo.rewards._values import NUMBER
 
@@ -39,6 +40,9 @@ _SENTENCE_END = re.compile(
 _ALTERNATIVE = re.compile(  # right behind an answer: "... or maybe 8"
     r"(?i)[^\n.]{0,24}?(?:[.,] )?\b(?:or|maybe|perhaps|possibly)\b(?: maybe| perhaps)?[ ,]*([^\n]*)"
 )
+_JOINS_A_LIST = re.compile(r"\band\b|\\[a-z]+|\b[a-zA-Z](?:_\{?\w+\}?)? ?=")  # "x = 1 and x = 2"
+_DENIED = re.compile(r"(?i)(?:\bnot|n't) (?:think|believe|sure|say|mean)(?: that)? the (?:\w+ )?$")
+_DENIAL_LENGTH = 60  # characters, at most
 _ASSISTANT_BEGINS = re.compile(r"(?i)(?:assistant|model)\W*(?:<\|\w+\|>\s*)?$")
 _HEADER_LENGTH = 60  # characters, at most, of what begins an assistant's turn
 
@@ -59,24 +63,28 @@ def conclusion(text: str) -> str:
 
 def offered(reply: str) -> Marked:
     """A reply's final answers, or else its whole conclusion."""
-    answers, in_prose = marked(conclusion(reply))
+    answers, in_prose = marked(conclusion(reply), is_reply=True)
     return Marked(list(dict.fromkeys(answers)) or [conclusion(reply)], in_prose)
 
 
-def marked(text: str) -> Marked:
+def marked(text: str, is_reply: bool = False) -> Marked:
     """The answers that a conclusion marks as final, by the strongest kind of marker that it has."""
     tags = [_Place(tag.start(), tag.end(), tag[1]) for tag in _TAG.finditer(text)]
     if tags:
         answers = []
         for content in _last(text, tags):
-            answers += marked(content).answers or [content]
+            answers += marked(content, is_reply).answers or [content]
         return Marked(answers, in_prose=True)
 
     lines = _hashed_lines(text)
     boxes = _boxes(text)
     if boxes:
         later = [line.answer for line in lines if line.start >= boxes[-1].end and _has_number(line.answer)]
-        return Marked(_last(text, boxes) + later, in_prose=False)
+        box = boxes[-1]
+        if is_reply:  # in a gold, the box holds just what its author asks for
+            whole = with_surroundings(text[: box.start], box.answer, text[box.end :])
+            boxes[-1] = box._replace(answer=whole)
+        return Marked(_last(text, boxes) + later, in_prose=boxes[-1] != box)
     if lines and not _PHRASE.search(plain(text[lines[-1].start :])):
         return Marked(_last(text, lines), in_prose=True)
 
@@ -90,7 +98,7 @@ def _last(text: str, places: list[_Place]) -> list[str]:
     answers = [places[-1].answer]
     for later, earlier in pairwise(reversed(places)):
         between = text[earlier.end : later.start]
-        has_words = re.search(r"[^\W\d]", re.sub(r"\band\b|\\[a-z]+", "", between))
+        has_words = re.search(r"[^\W\d]", _JOINS_A_LIST.sub("", between))
         if has_words and not re.search(DOUBT, between, re.IGNORECASE):
             break  # the earlier one is a step on the way, or it was corrected
         answers.append(earlier.answer)
@@ -140,7 +148,8 @@ def _phrases(text: str) -> list[_Place]:
     places = []
     for phrase in list(_PHRASE.finditer(text))[-_PHRASES_READ:]:
         sentence = _first_sentence(text[phrase.end() :])
-        places.append(_Place(phrase.start(), phrase.end() + len(sentence), sentence))
+        is_denied = _DENIED.search(text[: phrase.start()][-_DENIAL_LENGTH:])  # "I don't think the answer is"
+        places.append(_Place(phrase.start(), phrase.end() + len(sentence), "" if is_denied else sentence))
     return places
 
 

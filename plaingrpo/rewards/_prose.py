@@ -12,6 +12,7 @@ _CONTEXT = 120  # characters on each side of a number that are looked at
 # Each of these, at the end of what comes before a number, makes it part of something larger, or a hedge.
 _BEFORE = [
     r"[\^_{/<>≤≥≠±∛∜] ?",  # 10^7
+    r"[<>!]= ?",  # x >= 7
     r"\S ?[-+*] ?",  # x - 7
     r"\\(?!approx)[a-z]+ ?\(? ?",  # \sin 7
     r"[a-zA-Z](?:\( ?)?",  # H7 and f(7
@@ -21,6 +22,9 @@ _BEFORE = [
     r"\b(?:sin|cos|tan|log|ln|exp|root|twice|half of|divided by|above|below|under) ",
     rf"\d[^\d\n.]{{0,60}}{DOUBT}[^\d\n.]{{0,30}}",  # 6 cats, or maybe 7
     r"\d%?,? (?:and|to|out of|times|plus|x) ",  # 6 to 7
+    r"\d,? and [a-z] ?= ?",  # x = 6 and x = 7
+    r"\d,? (?:with a )?remainder (?:of )?",  # 6 remainder 7
+    r"\d (?:hours?|minutes?|feet|foot) (?:and )?",  # 2 hours and 7 minutes
     r"(?:\d%?,?|\b[b-z]|\bpi) over ",
 ]
 _JOINED_BEFORE = re.compile(f"(?:{'|'.join(_BEFORE)})$")
@@ -42,9 +46,8 @@ _ENDLESS = ("...", "…")  # behind a decimal
 _AND_A_FRACTION = re.compile(r"(?: \w+)? and (?:a|one|two|three) (?:half|third|quarter|fourth)")
 _WORDS = re.compile(r"(?: ?[%°])?(?:[ (-]{0,2}[^\W\d_]+(?:_[23])?(?:/\w+)?)*+")
 
-_LETTER = re.compile(
-    r"(?s)(?i:option |choice )?\(?([A-J])(?:\)|[.:] | - | is (?:correct|right|the )|\.?$)(.*)"
-)
+_PRAISE = r"(?:correct|right|answer|best|most (?:likely|accurate|appropriate)|only (?:correct|right))"
+_LETTER = re.compile(rf"(?s)(?i:option |choice )?\(?([A-J])(?:\)|[.:] | - | is (?:the )?{_PRAISE}|\.?$)(.*)")
 _ANOTHER_LETTER = re.compile(
     r"(?:\b(?:or|and) |[,/] ?)\(?[A-J]\b"  # or D
     r"|(?<![\w ])\(?[A-J][.):]"  # D) on a line of its own

@@ -27,6 +27,8 @@ _NUMBERS = [
 ]
 _MONEY = [(rf"{re.escape(sign)} ?{_AMOUNT}(?: {name})?", rf"\1 {name}") for sign, name in CURRENCIES.items()]
 _MONEY += [(rf"(?<=\d) ?{re.escape(sign)}", f" {name}") for sign, name in CURRENCIES.items()]
+# A bare $ before a number is money, unless a later one on its line may close a formula.
+_MONEY += [(rf"(?<![^\s(*-])\${_AMOUNT}(?: dollars)?(?![^\s.,)*])(?![^$\n]*\$)", r"\1 dollars")]
 _STYLES = [
     (r"(?<!\\)\\(?:left|right|displaystyle)\b", ""),
     (r"(?<!\\)\\[!()\[\]]|\\?\$|[`€£]", ""),  # what opens and closes a formula, and money's other signs
@@ -46,7 +48,7 @@ _FORMULAS = [
     (r"\\frac\{(-?[\d.]+)\}\{(-?[\d.]+)\}(?!\s*[\^_])", r"\1/\2"),  # \frac{1}{2} is 1/2
     (r"(?<=\d) ?[*x] ?10\^\{(-?\d+)\}", r"e\1"),  # 4 * 10^{5} is 4e5
     (rf"({_LENGTH})\^\{{([23])\}}", r"\1_\2"),  # cm^{2} is a unit, cm_2, and no power of the number
-    (r"\bnegative (?=\d)", "-"),
+    (r"\b[Nn]egative (?=\d)", "-"),
     (r"[ \t]+", " "),
     (r"(?<=\d) ?([ap])\.m\.?", r" \1m"),  # 9 p.m. is 9 pm
 ]

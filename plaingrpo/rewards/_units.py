@@ -17,12 +17,12 @@ UNIT = re.compile(rf"(?: ?(?:%|° ?[CF]?))?(?:{_ATTACHED_WORD})?(?>{_SEPARATE_WO
 _OPERATIONS = "or|not|plus|minus|squared|cubed|factorial|sqrt|root|divided|multiplied|times [b-z]"
 _FUNCTIONS = "sin|cos|tan|log|ln|exp"
 _CONSTANTS = "pi|tau|phi|alpha|beta|gamma|delta|theta|lambda|sigma|omega|epsilon|infinity"
-_SCALES = "dozen|tens|hundreds?|thousands?|lakhs?|crores?|[a-z]+illions?|permille"
+SCALES = "dozen|tens|hundreds?|thousands?|lakhs?|crores?|[a-z]+illions?|permille"
 _ORDINALS = "third|fourth|fifth|sixth|seventh|eighth|ninth|tenth|hundredth|thousandth"
 _FRACTIONS = rf"half|halves|(?:{_ORDINALS})s?(?![ -]grade)|repeating|recurring"
 _DECIMALS = "point (?:zero|one|two|three|four|five|six|seven|eight|nine)"
 CHANGES_VALUE = re.compile(
-    rf"(?i)\b(?:{_OPERATIONS}|{_FUNCTIONS}|{_CONSTANTS}|{_SCALES}|{_FRACTIONS}|{_DECIMALS})\b"
+    rf"(?i)\b(?:{_OPERATIONS}|{_FUNCTIONS}|{_CONSTANTS}|{SCALES}|{_FRACTIONS}|{_DECIMALS})\b"
 )
 
 _MEASURES = {
@@ -59,7 +59,7 @@ _MEASURES = {
     "pm": "PM",
 }
 _SYMBOL_OF = {name: symbol for symbol, names in _MEASURES.items() for name in [symbol, *names.split()]}
-CURRENCIES = {"\\$": "dollars", "€": "euros", "£": "pounds"}
+CURRENCIES = {"\\$": "dollars", "€": "euros", "£": "pounds", "¢": "cents"}
 
 # In prose, a unit ends before any of these.
 SMALL_WORDS = frozenset(
