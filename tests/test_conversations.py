@@ -297,3 +297,82 @@ def test_a_runs_tools_are_gone_from_the_next_run_on_the_same_model():
     for name, tools in {"with": [tide], "without": []}.items():
         list(helpers.train(replace(cfg, output_dir=name), model=loaded, tools=tools))
         assert ("tide" in helpers.Folder(name).rollouts[0]["prompt"]) == bool(tools)
+
+
+# ---------------------------------------------------------------------------- rarer shapes
+
+SHAPES_OF_A_THOUGHT = {
+    "beside an empty key": reply("A", reasoning_content="", reasoning="Hm"),
+    "a part beside an empty key": reply([{"type": "thinking", "thinking": "Hm"}, "A"], reasoning=""),
+    "beside a switch": reply("A", thinking=False, reasoning="Hm"),
+    "a part with content": reply([{"type": "reasoning", "content": "Hm"}, "A"]),
+    "a part with a summary": reply([{"type": "reasoning", "summary": [{"text": "Hm"}]}, "A"]),
+    "a list of parts": reply("A", thinking=[{"type": "text", "text": "Hm"}]),
+}
+
+
+@pytest.mark.parametrize("message", SHAPES_OF_A_THOUGHT.values(), ids=SHAPES_OF_A_THOUGHT)
+def test_reasoning_is_trained_wherever_the_message_keeps_it(message):
+    assert taught([{"messages": [ASK, message]}]) == ["<user>Q|<assistant>⟦<think>\nHm\n</think>\n\nA|⟧"]
+
+
+@pytest.mark.parametrize("key", ["params", "port"])
+def test_a_call_whose_arguments_have_an_unknown_place_is_refused(key):
+    message = reply("", tool_calls=[{"name": "tide", key: {"port": "East"}}])
+    with pytest.raises(UserError, match=f'the call of tide has "{key}", but no "arguments"'):
+        taught([{"messages": [ASK, message]}])
+
+
+def test_a_call_that_is_bare_json_in_the_text_gets_a_note(notes):
+    taught([{"messages": [ASK, reply(f"<functioncall> {json.dumps(FUNCTION)}")]}])
+    assert "a form that --tools does not run" in notes()[0]
+
+
+def test_a_template_that_forgets_earlier_calls_gets_a_note(notes):
+    forgetful = template(call=f"{{% if m is sameas messages[-1] %}}{HERMES}{{% endif %}}")
+    rows = [{"messages": [ASK, calling(), {"role": "tool", "content": "High"}, reply("A")]}]
+    taught(rows)
+    assert notes() == []
+    taught(rows, forgetful)
+    assert "ignores tool calls in earlier turns" in notes()[0]
+
+
+def test_a_list_of_replies_trains_its_first_and_says_so(notes):
+    assert taught([{"question": "Q", "output": ["A", "B"]}]) == ["<user>Q|<assistant>⟦A|⟧"]
+    assert "only its first item is trained" in notes()[0]
+
+
+def test_a_variable_that_is_only_part_of_a_name_gets_a_note(notes):
+    prompted({"question": "Q", "chat_template_kwargs": {"thinking": False, "enable_thinking": False}})
+    assert notes()[0].endswith("chat_template_kwargs: thinking.")
+    file, options = options_for([{"question": "Q", "answer": "1"}], USUAL)
+    cfg = Config(**options, train_file=file, chat_template_kwargs={"thinking": False})
+    open_tasks(cfg, open_model(cfg).chat)
+    assert notes()[0].endswith(": thinking.")
+
+
+def test_a_prompt_that_is_json_without_speakers_is_text():
+    assert prompted({"prompt": '[{"value": 3}] Add one.'}) == '[{"value": 3}] Add one.'
+
+
+def said_of(row, capsys, **more):
+    file, options = options_for([{"answer": "A"} | row], USUAL)
+    cfg = Config(**options, train_file=file, **more)
+    open_tasks(cfg, open_model(cfg).chat)
+    return capsys.readouterr().out
+
+
+def test_what_stands_beside_a_nested_prompt_is_named(capsys):
+    row = {"question": {"stem": "Why?", "choices": ["up", "down"]}}
+    said = said_of(row, capsys, prompt_column="question.stem")
+    assert "--prompt_template '{question.stem} {question.choices:lettered}'" in said
+    said = said_of(row, capsys, prompt_template="{question.stem} {question.choices:lettered}")
+    assert "never sees" not in said
+
+
+def test_options_that_are_records_are_not_lettered_in_silence(capsys):
+    row = {"question": "Why?", "choices": [{"label": "A", "text": "up"}]}
+    said = said_of(row, capsys)
+    assert "never sees" in said
+    assert ":lettered" not in said
+    assert "choices holds a list of records" in said_of(row, capsys, prompt_template="{choices:lettered}")

@@ -112,6 +112,7 @@ def test_strategies_by_epoch_and_resume_from_checkpoint(base, eval_file, capsys)
     ("text", "options"),
     [
         ("dataset_prompt_column: task", {"prompt_column": "task"}),
+        ("dataset_prompt_column: prompt", {"prompt_template": "{prompt}"}),  # which makes a user's turn
         ("chat_template: '{{ messages }}'", {"chat_template": "{{ messages }}"}),
         ("bf16: true\ntorch_dtype: float32", {"dtype": "bfloat16"}),
         ("torch_dtype: float32\nbf16: true", {"dtype": "bfloat16"}),

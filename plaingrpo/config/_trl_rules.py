@@ -125,6 +125,11 @@ def resume_from_checkpoint(value: Any, given: Values) -> Values | None:
     return {"resume": True, "output_dir": str(path.parent)}
 
 
+def dataset_prompt_column(value: Any, _given: Values) -> Values:
+    """open-r1 makes a user's turn of the column's text. So do we, unless it is named `prompt`."""
+    return {"prompt_template": "{prompt}"} if value == "prompt" else {"prompt_column": value}
+
+
 def dataset(_value: Any, given: Values) -> Values | None:
     """All four of dataset_name, dataset_config and the two splits, taken together."""
     name = given.get("dataset_name")

@@ -23,6 +23,7 @@ _OPEN = "<think>"
 _CLOSE = "</think>"
 _HELLO = {"role": "user", "content": "Hi"}
 _EMPTY_THOUGHT = re.compile(r"\s*<think>\s*</think>\s*")
+_BARE_CALL = re.compile(r"""\{\s*"name":\s*"[^"]+",\s*"(?:arguments|parameters)":""")
 
 # Each goes on from "in 3 demonstrations of FILE, such as row 2, ".
 _LOST_TEXT = "the chat template drops some of a reply's text"
@@ -214,6 +215,7 @@ def _read_back(begun: str, reply: str, message: Message) -> list[str]:
 
     found = [call["function"] for call in as_message(reply).get("tool_calls", [])]
     calls_in_text = text.count("<tool_call>")
-    if len(found) < calls_in_text or found[calls_in_text:] != calls:
+    has_bare_call = not calls_in_text and _BARE_CALL.search(text)
+    if has_bare_call or len(found) < calls_in_text or found[calls_in_text:] != calls:
         doubts.append(_ODD_CALL)
     return doubts

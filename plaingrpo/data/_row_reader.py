@@ -26,6 +26,7 @@ from plaingrpo.models import (
 from plaingrpo.rewards import Solution
 
 _CHAT_IN_CELL = re.compile(r"""\s*\[\s*\{\s*['"](?:role|content|from|value)['"]\s*:""")
+_SPEAKER = re.compile(r"""(?i)['"](?:role|from)['"]\s*:""")
 
 
 class Contents(NamedTuple):
@@ -106,7 +107,7 @@ class RowReader:
 
     def holds_chat(self, value: Any) -> bool:
         """Whether this is a list of messages, written as text."""
-        return isinstance(value, str) and bool(_CHAT_IN_CELL.match(value))
+        return isinstance(value, str) and bool(_CHAT_IN_CELL.match(value) and _SPEAKER.search(value))
 
     def messages(self, value: list[Any], tools: Schemas | None) -> Messages:
         messages = clean_messages(without_nulls(value) if self.table.has_added_nulls else value)

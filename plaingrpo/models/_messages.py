@@ -29,6 +29,8 @@ _CALLS = ("function_call", "tool_call", "tool_use")  # as a role, or as the type
 _TEXTS = ("text", "input_text", "output_text")
 _TEXT_KEYS = ("text", "value", "content")  # where such a part has its text
 _IMAGES = ("image", "image_url")
+_ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")
+_OTHER_KEYS_OF_A_CALL = ("name", "id", "call_id", "type", "index")
 
 
 def clean_messages(value: list[Any]) -> Messages:
@@ -109,11 +111,24 @@ def _clean_message(given: Any) -> Message:
     message |= {"role": role, "content": content}
     if calls:
         message["tool_calls"] = [_clean_call(call) for call in calls]
-    thoughts = [message[key] for key in REASONING_KEYS if key in message]
-    if thoughts or thought:  # templates read it under one of these two names
-        message["reasoning_content"] = thoughts[0] if thoughts else thought
-        message.setdefault("thinking", message["reasoning_content"])
+    thoughts = [_as_text(message[key]) for key in REASONING_KEYS if key in message]
+    if thoughts or thought:
+        thought = next((text for text in thoughts if text.strip()), thought)
+        message |= {"reasoning_content": thought, "thinking": thought}  # templates read one of these
     return message
+
+
+def _as_text(reasoning: Any) -> str:
+    """Some files give reasoning as a list of paragraphs, or of parts."""
+    if isinstance(reasoning, list):
+        return "\n\n".join(_as_text(paragraph) for paragraph in reasoning)
+    if not isinstance(reasoning, dict):
+        return "" if isinstance(reasoning, bool) else str(reasoning)  # `thinking: true` is no thought
+    text = _first(reasoning, *REASONING_KEYS, *_TEXT_KEYS, "summary")
+    if text is not None:
+        return _as_text(text)
+    is_empty_part = "type" in reasoning
+    return "" if is_empty_part else json.dumps(reasoning, ensure_ascii=False, default=str)
 
 
 def _listed(value: Any) -> list[Any]:
@@ -155,7 +170,7 @@ def _read_content(content: Any, role: str) -> tuple[Any, str, list[Any]]:
         elif kind in _IMAGES and part.get("value"):
             parts.append({"type": "image", "image": part["value"]})
         elif kind in REASONING_KEYS:
-            thoughts.append(str(_first(part, kind, "text", "value") or ""))
+            thoughts.append(_as_text(part))
         elif kind in _CALLS:
             calls += _listed(_first(part, kind, "value") or part)
         else:
@@ -176,7 +191,11 @@ def _clean_call(given: Any) -> dict[str, Any]:
     function = unpacked(call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise UserError(f'a tool call needs a "name" and "arguments", but one is {excerpt(repr(given))}')
-    arguments = _first(function, "arguments", "parameters", "input", "args") or {}
+    known = (*_ARGUMENT_KEYS, *_OTHER_KEYS_OF_A_CALL)
+    unknown = [key for key, value in function.items() if key not in known and value is not None]
+    if unknown and _first(function, *_ARGUMENT_KEYS) is None:
+        raise UserError(f'the call of {function["name"]} has "{unknown[0]}", but no "arguments"')
+    arguments = _first(function, *_ARGUMENT_KEYS) or {}
     with suppress(ValueError, RecursionError):
         while isinstance(arguments, str):  # some files have encoded them twice
             arguments = json.loads(arguments)

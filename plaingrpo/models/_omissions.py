@@ -34,13 +34,21 @@ class Omissions:
         self._tried: set[str] = set()
 
     def check(self, template: Template, messages: Messages, trained: Collection[int] = ()) -> None:
-        """The replies at the places in `trained` are left to the demonstrations' own check."""
+        """The replies at the places in `trained` are left to the demonstrations' own check.
+
+        That one cannot see whether their calls are still there when a later reply is written.
+        """
         if template.tools and "tools" not in self._tried:
             self._compare("tools", template, messages, template.with_tools(None), messages)
+        last_trained = max(trained, default=0)
         for n, message in enumerate(messages):
-            if n in trained:
-                continue
-            for kind, change in _kinds(message, is_first=n == 0):
+            if n not in trained:
+                changes = list(_kinds(message, is_first=n == 0))
+            elif message.get("tool_calls") and n < last_trained:
+                changes = [("tool calls in earlier turns", message | {"tool_calls": []})]
+            else:
+                changes = []
+            for kind, change in changes:
                 if kind not in self._tried:
                     changed = [*messages[:n], change, *messages[n + 1 :]]
                     self._compare(kind, template, messages, template, changed)
