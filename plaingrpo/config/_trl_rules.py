@@ -126,7 +126,7 @@ def resume_from_checkpoint(value: Any, given: Values) -> Values | None:
 
 
 def dataset_prompt_column(value: Any, _given: Values) -> Values:
-    """open-r1 makes a user's turn of the column's text. So do we, unless it is named `prompt`."""
+    """open-r1 makes a user's turn of the column's text. For the column `prompt`, that takes us a template."""
     return {"prompt_template": "{prompt}"} if value == "prompt" else {"prompt_column": value}
 
 

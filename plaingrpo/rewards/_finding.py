@@ -63,8 +63,10 @@ def conclusion(text: str) -> str:
 
 def offered(reply: str) -> Marked:
     """A reply's final answers, or else its whole conclusion."""
-    answers, in_prose = marked(conclusion(reply), is_reply=True)
-    return Marked(list(dict.fromkeys(answers)) or [conclusion(reply)], in_prose)
+    text = conclusion(reply)
+    found = marked(text, is_reply=True)
+    distinct = list(dict.fromkeys(found.answers))
+    return Marked(distinct or [text], found.in_prose)
 
 
 def marked(text: str, is_reply: bool = False) -> Marked:
@@ -81,10 +83,12 @@ def marked(text: str, is_reply: bool = False) -> Marked:
     if boxes:
         later = [line.answer for line in lines if line.start >= boxes[-1].end and _has_number(line.answer)]
         box = boxes[-1]
+        whole = box.answer
         if is_reply:  # in a gold, the box holds just what its author asks for
             whole = with_surroundings(text[: box.start], box.answer, text[box.end :])
-            boxes[-1] = box._replace(answer=whole)
-        return Marked(_last(text, boxes) + later, in_prose=boxes[-1] != box)
+        boxes[-1] = _Place(box.start, box.end, whole)
+        has_grown = whole != box.answer  # more words may follow its unit
+        return Marked(_last(text, boxes) + later, in_prose=has_grown)
     if lines and not _PHRASE.search(plain(text[lines[-1].start :])):
         return Marked(_last(text, lines), in_prose=True)
 
