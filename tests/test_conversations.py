@@ -79,9 +79,9 @@ def prompt_of(task):
     return task.chat.decode(task.prompt(Rollout(0, 0)), special=True).replace("<|im_end|>", "|")
 
 
-def prompted(row, jinja=USUAL, **arguments):
+def prompted(row, jinja=USUAL, flags=None, **arguments):
     file, options = options_for([{"answer": "1"} | row], jinja)
-    cfg = Config(**options, train_file=file)
+    cfg = Config(**options, train_file=file, **(flags or {}))
     return prompt_of(open_tasks(cfg, open_model(cfg).chat, **arguments)[0])
 
 
@@ -345,9 +345,7 @@ def test_a_list_of_replies_trains_its_first_and_says_so(notes):
 def test_a_variable_that_is_only_part_of_a_name_gets_a_note(notes):
     prompted({"question": "Q", "chat_template_kwargs": {"thinking": False, "enable_thinking": False}})
     assert notes()[0].endswith("chat_template_kwargs: thinking.")
-    file, options = options_for([{"question": "Q", "answer": "1"}], USUAL)
-    cfg = Config(**options, train_file=file, chat_template_kwargs={"thinking": False})
-    open_tasks(cfg, open_model(cfg).chat)
+    prompted({"question": "Q"}, flags={"chat_template_kwargs": {"thinking": False}})
     assert notes()[0].endswith(": thinking.")
 
 
@@ -355,10 +353,8 @@ def test_a_prompt_that_is_json_without_speakers_is_text():
     assert prompted({"prompt": '[{"value": 3}] Add one.'}) == '[{"value": 3}] Add one.'
 
 
-def said_of(row, capsys, **more):
-    file, options = options_for([{"answer": "A"} | row], USUAL)
-    cfg = Config(**options, train_file=file, **more)
-    open_tasks(cfg, open_model(cfg).chat)
+def said_of(row, capsys, **flags):
+    prompted({"answer": "A"} | row, flags=flags)
     return capsys.readouterr().out
 
 
