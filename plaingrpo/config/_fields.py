@@ -25,13 +25,17 @@ _FITS_FLOAT32 = 1e38
 _MILLION = 10**6  # of things that are held in memory at once
 _BILLION = 10**9  # of things that come one after another
 
+# Code asks for these two topics: a new --like replaces all of the first, and the second changes no number.
+OBJECTIVE = "Objective"
+RUN_FOLDER = "The run folder"
+
 # One function for each heading of --help.
 _option = partial(option, most=_FITS_FLOAT32)
 _data = partial(_option, topic="Model and data")
 _sft = partial(_option, topic="Demonstrations", serves="sft_file")
 _reward = partial(_option, topic="Rewards")
 _sampling = partial(_option, topic="Sampling")
-_loss = partial(_option, topic="Objective")
+_loss = partial(_option, topic=OBJECTIVE)
 _correction = partial(_loss, serves="vllm_importance_sampling_correction")
 _kl = partial(_loss, serves="beta")
 _sync = partial(_loss, serves="sync_ref_model")
@@ -39,7 +43,7 @@ _batch = partial(_option, topic="Batches")
 _size = partial(_batch, most=_MILLION)
 _adam = partial(_option, topic="Optimizer")
 _eval = partial(_option, topic="Evaluation", serves="eval_file")
-_folder = partial(_option, topic="The run folder", free=True)
+_folder = partial(_option, topic=RUN_FOLDER, free=True)
 _model = partial(_option, topic="Hardware and LoRA")
 _more = partial(_option, topic="Images, episodes, ranks")
 
@@ -180,7 +184,7 @@ class Fields:
     entropy_coef: float = _loss(0.0, "weight of a bonus for the mean entropy of an update's tokens")
     mask_truncated_completions: bool = _loss(False, "do not train on completions that were cut off")
     skip_tied_groups: bool = _loss(
-        True, "save the pass over completions with advantage 0; the gradient stays the same"
+        True, "completions that the loss gives no gradient get no backward pass; it changes no number"
     )
     drop_tied_groups: bool = _loss(
         False, "leave groups with equal rewards out of the loss, and out of its normalizer"
