@@ -5,14 +5,15 @@ import io
 import json
 import os
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, make_dataclass, replace
 from pathlib import Path
 
 import pytest
 
 from plaingrpo import UserError
 from plaingrpo.command import read_flags
-from plaingrpo.config import PRESETS, Config
+from plaingrpo.config import PRESETS, Config, declared
+from plaingrpo.grpo import train
 
 from helpers import Folder, command, flags, run
 
@@ -60,7 +61,8 @@ def test_a_flag_that_repeats_a_value_changes_nothing(capsys, recipe, words):
 def test_what_a_new_value_displaces_is_named(capsys, recipe, words, lost, now):
     cfg = read(recipe, words)
     [note] = capsys.readouterr().out.splitlines()
-    assert note.startswith(f"Note: {words}") and lost in note
+    assert words in note
+    assert lost in note
     assert {name: getattr(cfg, name) for name in now} == now
 
 
@@ -75,29 +77,29 @@ def test_each_layer_overrides_those_below_it():
 
 
 @pytest.mark.parametrize("like", PRESETS)
-def test_replace_never_names_an_objective_that_it_does_not_train(like):
-    with pytest.raises(UserError, match=rf"Make a new Config\(like='{like}'"):
+def test_replace_refuses_a_preset_that_would_set_nothing(like):
+    with pytest.raises(UserError, match="new Config"):
         replace(Config(), like=like)
-    with pytest.raises(UserError, match="cannot apply like"):
+    with pytest.raises(UserError, match="new Config"):
         replace(Config(), task="sort", seed=1, like=like)
 
     assert replace(Config(), like=like, **PRESETS[like]) == Config(like=like)
     assert replace(Config(like=like, epsilon=0.1), seed=1) == Config(like=like, epsilon=0.1, seed=1)
 
 
-def test_a_config_reads_no_file_until_a_resumed_runs_option_is_used(base, monkeypatch):
+def test_a_config_reads_a_file_only_when_it_is_made_to_resume(base, monkeypatch):
     folder = run(base, max_steps=1, beta=0.5).path
-    Config()  # so that nothing is left to import
+    resumed = Config(resume=True, output_dir=folder, max_steps=2)
+    with pytest.raises(UserError, match="no run to resume"):
+        Config(resume=True, output_dir="absent")
+
     with monkeypatch.context() as patch:
         for module, name in [(builtins, "open"), (io, "open"), (os, "stat")]:
             patch.setattr(module, name, None)
         Config(**base)
-        resumed = Config(resume=True, output_dir=folder, max_steps=2)
-        absent = Config(resume=True, output_dir="absent")
-
+        longer = replace(resumed, max_steps=3)
     assert (resumed.beta, resumed.max_steps) == (0.5, 2)
-    with pytest.raises(UserError, match="no run to resume"):
-        absent.for_ranks(1)
+    assert (longer.beta, longer.max_steps) == (0.5, 3)
 
 
 @pytest.mark.parametrize("kind", ["model", "recipe", "list", "empty"])
@@ -122,7 +124,7 @@ def test_a_run_under_verl_names_the_newer_preset(base, capsys):
 
 @pytest.mark.parametrize("like", ["open_instruct", "prime_rl"])
 def test_a_run_from_before_drop_tied_groups_resumes_as_it_began(base, like):
-    """Releases up to ed703c2 stored no such option, and kept tied groups under these presets."""
+    """A run that stored no such option kept tied groups under these presets."""
     assert Config(like=like).drop_tied_groups
     options = base | {"like": like, "drop_tied_groups": False, "lr_scheduler_type": "constant"}
     stored = run(options, max_steps=1, output_dir="old").path / "config.json"
@@ -151,3 +153,30 @@ def test_your_options_win_over_what_we_make_of_trls(capsys):
     assert read_flags(Mine, flags(options)) == expected
     assert expected.warmup_steps == 0
     assert capsys.readouterr().out == ""
+
+
+Derived = make_dataclass(
+    "Derived",
+    [("epsilon", float, 0.3), ("max_turns", int, 2), ("bonus", float, 0.0)],
+    bases=(Config,),
+    frozen=True,
+)
+
+
+def test_a_new_default_keeps_the_options_help_and_rules():
+    assert declared(Derived)["max_turns"] == declared(Config)["max_turns"]._replace(default=2)
+    with pytest.raises(UserError, match="at least 0"):
+        Derived(epsilon=-1)
+
+
+def test_new_defaults_and_fields_pass_through_a_recipe_flags_and_a_resume(base, capsys):
+    options = base | {"loss_type": "sapo", "max_steps": 1, "output_dir": "out"}
+    cfg = read(options, "--bonus 0.5", Derived)
+    assert (cfg.epsilon, cfg.bonus) == (0.3, 0.5)
+    list(train(cfg))
+    assert "does nothing" not in capsys.readouterr().out  # nobody chose that epsilon
+
+    resumed = read_flags(Derived, "--resume --output_dir out --max_steps 2".split())
+    assert resumed == Derived(resume=True, output_dir="out", max_steps=2)
+    assert (resumed.epsilon, resumed.bonus) == (0.3, 0.5)
+    assert list(train(resumed))[-1]["step"] == 2

@@ -2,6 +2,8 @@
 
 import json
 import os
+import pkgutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -9,7 +11,7 @@ import pytest
 from plaingrpo.command import read_flags
 from plaingrpo.grpo import Config
 
-from helpers import Folder, command, flags
+from helpers import Folder, command, flags, run
 
 RECIPE = """\
 # as people write them
@@ -57,7 +59,9 @@ def test_a_recipe_is_translated_with_one_note(capsys, encoding):
         chat_template_date="2026-01-31",
     )
     said = capsys.readouterr().out
-    assert said.count("Note:") == 1 and "bf16 is --dtype bfloat16" in said and "log_completions" in said
+    assert said.count("Note:") == 1
+    assert "bf16 is --dtype bfloat16" in said
+    assert "log_completions" in said
 
 
 def test_flags_win_in_either_spelling():
@@ -74,8 +78,10 @@ def test_all_that_would_change_a_number_is_refused_at_once(capsys, name):
     with pytest.raises(SystemExit, match="2"):
         read(json.dumps(bad | {"use_peft": True, "epsilon": -1}), "--fp16", name=name)
     said = capsys.readouterr().err
-    assert "7 options cannot be used" in said and all(f"--{x} " in said for x in [*bad, "epsilon", "fp16"])
-    assert "did you mean --beta?" in said and "always PyTorch's AdamW" in said
+    assert "7 options" in said
+    assert all(f"--{x} " in said for x in [*bad, "epsilon", "fp16"])
+    assert "--beta?" in said
+    assert "AdamW" in said
 
 
 @pytest.mark.parametrize(
@@ -134,6 +140,9 @@ def test_strategies_by_epoch_and_resume_from_checkpoint(base, eval_file, capsys)
         ("max_steps: 1e3", {"max_steps": 1000}),
         ("max_steps: '12'\nbeta: '1e-2'", {"max_steps": 12, "beta": 0.01}),
         ("bf16: 'true'\nuse_vllm: 'False'\nwarmup_ratio: '0.1'", {"dtype": "bfloat16", "warmup_steps": 0.1}),
+        ("beta: null", {}),
+        ("env: my.py:reply", {"env": "my.py:reply"}),
+        ("env: {}", {}),
         ("run_name: 12:30", {"run_name": "12:30"}),
         ("beta: &small 0.1\nepsilon: *small", {"beta": 0.1, "epsilon": 0.1}),
     ],
@@ -155,25 +164,74 @@ def test_an_inline_template_renders_the_prompts(base):
     assert "Q: Why?" in Path("out/rollouts.jsonl").read_text()
 
 
-def test_env_as_a_mapping_sets_variables_and_hides_their_values(monkeypatch, capsys):
-    monkeypatch.setenv("RECIPE_WORD", "before")
-    assert read("env:\n  RECIPE_WORD: hush").env is None
-    assert os.environ["RECIPE_WORD"] == "hush"
-    said = capsys.readouterr().out
-    assert "RECIPE_WORD" in said and "hush" not in said
-    assert read("env: my.py:reply").env == "my.py:reply"
+def test_variables_are_refused_with_lines_that_set_them_in_a_shell(capsys):
+    variables = {"RECIPE_SIGN": -1, "RECIPE_WORDS": "it's $(touch made); `touch made` é \\ !x"}
+    with pytest.raises(SystemExit, match="2"):
+        read(json.dumps({"env": variables}), "--env", "my.py:reply")
+    assert not variables.keys() & os.environ.keys()
+
+    _, *lines = capsys.readouterr().err.splitlines()
+    script = "\n".join([*lines, *(f"printenv {name}" for name in variables)])
+    shown = subprocess.check_output(["sh", "-c", script], encoding="utf-8")
+    assert shown.splitlines() == [str(value) for value in variables.values()]
+    assert not Path("made").exists()
+
+
+CORRECTION = "vllm_importance_sampling_correction"
+TRLS = "log_completions: true\n"  # a name that only TRL has
 
 
 @pytest.mark.parametrize(
-    ("text", "note"),
+    ("text", "idle"),
     [
-        ("use_vllm: false\nvllm_importance_sampling_correction: true", "here it acts on our own sampler"),
-        ("beta: null", "beta cannot be null, so it counts as not set: --beta 0.0"),
+        ("top_p: 0.9", f"{CORRECTION}: true"),
+        ("use_vllm: false", f"{CORRECTION}: true\nvllm_importance_sampling_cap: 2"),
+        ("like: dapo\nuse_vllm: false", f"{CORRECTION}: true"),
+        (TRLS, "lora_r: 8\nlora_alpha: 4\nlora_target_modules: [q_proj]"),
+        (TRLS, "lora_dropout: 0.05\nuse_dora: true\nlora_modules_to_save: [lm_head]"),
+        ("use_peft: false", "lora_r: 8\nuse_rslora: true"),
+        (TRLS, "eval_steps: 7\neval_delay: 3\nbatch_eval_metrics: true"),
+        ("dataset_name: a/b", "dataset_test_split: test"),
+        (TRLS, "data_seed: 1\nlabel_smoothing_factor: 0.1\ntrain_sampling_strategy: sequential"),
     ],
 )
-def test_a_line_that_means_something_else_here_gets_a_note(capsys, text, note):
-    read(text)
-    assert note in capsys.readouterr().out
+def test_what_is_idle_in_trl_is_idle_here_and_is_named(capsys, text, idle):
+    assert read(f"{text}\n{idle}") == read(text)
+    said = capsys.readouterr().out
+    assert all(line.partition(":")[0] in said for line in idle.splitlines())
+
+
+@pytest.mark.parametrize(
+    ("text", "words", "name", "value"),
+    [
+        ("lora_r: 8", "", "lora_r", 8),
+        ("model: a/b\nbf16: true\nlora_r: 8", "", "lora_r", 8),
+        (f"task: sort\n{CORRECTION}: true", "", CORRECTION, True),
+        (f"like: open_instruct\nuse_vllm: false\n{CORRECTION}: false", "", CORRECTION, False),
+        (f"use_vllm: false\n{CORRECTION}: true", f"--{CORRECTION}", CORRECTION, True),
+        (TRLS + "lora_r: 8", "--use_peft", "lora_r", 8),
+        (TRLS + "lora_r: 8", "--lora_r 8", "lora_r", 8),
+        (TRLS + "eval_strategy: steps\neval_steps: 7", "", "eval_steps", 7),
+        (TRLS, f"--use_vllm false --{CORRECTION}", CORRECTION, False),
+    ],
+)
+def test_a_switch_a_flag_or_a_recipe_of_our_own_makes_it_count(text, words, name, value):
+    assert getattr(read(text, *words.split()), name) == value
+
+
+def test_trls_length_penalty_keeps_the_lengths_that_its_script_fixes(base):
+    cfg = read("reward_funcs: [get_soft_overlong_punishment]")
+    [spec] = cfg.reward
+    penalty = pkgutil.resolve_name(spec)
+    assert penalty([[1] * n for n in (5, 1024, 1152, 1280, 2000)]) == [0, 0, -0.5, -1, -1]
+    done = run(base, reward=cfg.reward, max_steps=1)
+    assert done.series("rewards/soft_overlong_punishment_reward/mean") == [0]
+
+
+def test_another_code_page_is_refused(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        read("system_prompt: Сколько", encoding="cp1251")
+    assert "UTF-8" in capsys.readouterr().err
 
 
 def laughs(levels):
@@ -191,12 +249,12 @@ REFUSED = {
     "merged cycle": ("chat_template_kwargs: &a {<<: *a}", "holds itself"),
     "aliases": (laughs(9), "counting each alias in full"),
     "large": ("run_name: " + "x" * 300_000, "larger than 250,000 bytes"),
-    "integer key": ("chat_template_kwargs: {1: a}", "key 1 is not text"),
+    "integer key": ("chat_template_kwargs: {1: a}", "what JSON has"),
     "integer option": ("1: a", "one mapping"),
     "list as key": ("[a]: b", "unhashable key"),
-    "set": ("chat_template_kwargs: {a: !!set {b, c}}", "holds a set"),
-    "bytes": ("chat_template_kwargs: {a: !!binary aGk=}", "holds a bytes"),
-    "infinity": ("chat_template_kwargs: {a: .inf}", "not finite"),
+    "set": ("chat_template_kwargs: {a: !!set {b, c}}", "what JSON has"),
+    "bytes": ("chat_template_kwargs: {a: !!binary aGk=}", "what JSON has"),
+    "infinity": ("chat_template_kwargs: {a: .inf}", "what JSON has"),
     "python": ("beta: !!python/name:math.pi", "line 1"),
     "wrong tag": ("beta: !!bool maybe", "!! tag"),
     "digits": ("seed: " + "9" * 5000, "cannot read the config"),
@@ -204,6 +262,11 @@ REFUSED = {
     "epochs": ("num_train_epochs: 1e308", "at most 1,000,000,000"),
     "fraction": ("max_steps: 2.5", "a whole number"),
     "no limit": ("max_completion_length: null", "needs a number"),
+    "no clipping": ("max_grad_norm: null", "needs a number"),
+    "offloaded": ("fsdp: true\nfsdp_config: {fsdp_offload_params: true}", "no offloading"),
+    "dropout": ("model: a/b\nlora_r: 4\nlora_dropout: 0.1", "dropout"),
+    "odd variable": ("env: {'A;b': 1}", "environment variable"),
+    "odd value": ('env: {A: "\\e[2J"}', "environment variable"),
     "offload": ("fsdp: full_shard offload", "leave out offload"),
     "tab": ("reward:\n\t- exact", "line 2, column 1"),
 }
@@ -215,7 +278,8 @@ def test_a_strange_recipe_gets_one_short_message(capsys, case):
     with pytest.raises(SystemExit, match="2"):
         read(text)
     [message] = capsys.readouterr().err.splitlines()
-    assert cause in message and len(message) < 400
+    assert cause in message
+    assert len(message) < 400
 
 
 @pytest.mark.parametrize("depth", [40, 5000])

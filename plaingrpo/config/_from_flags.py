@@ -1,6 +1,7 @@
 """From a command line's flags, and its --config file, to a Config. Notes say what became of the options."""
 
 import os
+import shlex
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,43 +15,56 @@ from plaingrpo.config._reading import read_config
 from plaingrpo.console import excerpt, warn
 
 _AnyConfig = TypeVar("_AnyConfig", bound=Config)
+_NULL_IS_NO_LIMIT = ("max_completion_length", "max_grad_norm")  # to TRL's users. Here null means "not set"
 
 
 def from_flags(config: type[_AnyConfig], flags: Values, path: str | None) -> _AnyConfig:
     """`path` is that of --config. With no data, the task is sort."""
+    options = declared(config)
     content = {} if path is None else read_config(Path(os.path.expanduser(path)))
+    if isinstance(content.get("env"), dict):  # as text, it is our --env
+        _refuse_variables(content.pop("env"))
     run = content if "format_version" in content else None
     recipe = {} if run else _typed(config, content)
     flags = _typed(config, flags)
-    variables = recipe.pop("env") if isinstance(recipe.get("env"), dict) else {}  # as text, it is our --env
+    recipe = _trl.without_idle(recipe, recipe | flags, _trl.is_trls(recipe, options))
+    flags = _trl.without_idle(flags, recipe | flags, is_for_trl=False)
 
     # A flag that repeats the recipe is dropped. Otherwise it replaces the recipe's line, even a wrong one.
     flags = {name: value for name, value in flags.items() if name not in recipe or recipe[name] != value}
     recipe = {name: value for name, value in recipe.items() if name not in flags}
     given = recipe | flags
-    of_recipe = _trl.translate(recipe, given, declared(config))
-    of_flags = _trl.translate(flags, given, declared(config))
+    of_recipe = _trl.translate(recipe, given, options)
+    of_flags = _trl.translate(flags, given, options)
 
     translated = of_recipe.options | of_flags.options
     if path and translated.get("resume") and "output_dir" not in translated:
         of_recipe.options["output_dir"] = str(Path(path).parent)
     faults = of_recipe.faults + of_flags.faults
-    if given.get("max_completion_length", 0) is None:
-        faults.append("--max_completion_length needs a number: unlike in TRL, there is always a limit")
-    chosen, values, notes = resolve(
+    faults += [f"--{name} needs a number" for name in _NULL_IS_NO_LIMIT if given.get(name, 0) is None]
+    values = resolve(
         config, of_flags.options, file=of_recipe.options, run=run, known_faults=faults, default_task="sort"
     )
-    cfg = config(**values) if values["resume"] else config(**chosen)
+    _note_translations(of_recipe.became | of_flags.became)
+    return config(**values)
 
-    _note_translations(of_recipe.became | of_flags.became, of_flags.options)
-    for note in notes:
-        warn(note)
-    for name, value in translated.items():
-        if value is None and not declared(config)[name].optional:
-            warn(f"{name} cannot be null, so it counts as not set: {as_flags({name: values[name]})}")
-    _note_live_correction(recipe, given, cfg)
-    _set_environment(variables)
-    return cfg
+
+def _refuse_variables(variables: dict[Any, Any]) -> None:
+    """A recipe's variables could send the user's token to another hub, and a resumed run would lack them."""
+    lines = []
+    for name, value in variables.items():
+        # A shell takes only such names, and a terminal would not show other values as they are.
+        if not (str(name).isascii() and str(name).isidentifier() and str(value).isprintable()):
+            raise UserError(
+                f"a recipe sets no environment variable, such as {excerpt(repr(name))}: take env out of it"
+            )
+        lines.append(f"export {name}={shlex.quote(str(value))}")
+    if lines:
+        advice = (
+            "a recipe sets no environment variable: take env out of it. "
+            "If you trust these lines, run them in your shell first, also before a resume:"
+        )
+        raise UserError("\n  ".join([advice, *lines]))
 
 
 def _typed(config: type, options: Values) -> Values:
@@ -75,39 +89,13 @@ def _typed_item(name: str, option: Option, value: Any) -> Any:
     return value
 
 
-def _note_translations(became: dict[str, Values], flags: Values) -> None:
+def _note_translations(became: dict[str, Values]) -> None:
     lines = []
     for theirs, ours in became.items():
         if ours:
-            line = f"{theirs} is {excerpt(as_flags(ours), 300)}"
-            if any(flags.get(name, value) != value for name, value in ours.items()):
-                line += " (a flag overrides it)"
-            lines.append(line)
+            lines.append(f"{theirs} is {excerpt(as_flags(ours), 300)}")
     idle = [theirs for theirs, ours in became.items() if not ours]
     if idle:
         lines.append(f"accepted, and changing no number: {', '.join(idle)}")
-    lines += [remark for theirs, remark in _trl.REMARKS.items() if theirs in became]
     if lines:
-        warn("\n  ".join(["of TRL's options,", *lines]))
-
-
-def _note_live_correction(recipe: Values, given: Values, cfg: Config) -> None:
-    """TRL reads this option only under use_vllm, which we refuse. So in any of its recipes it was idle."""
-    name = "vllm_importance_sampling_correction"
-    if given.get(name) and getattr(cfg, name) and (name in recipe or "use_vllm" in given):
-        warn(
-            f"in TRL, {name} does nothing without use_vllm, but here it acts on our own sampler. "
-            "Under top_k, top_p or min_p, a long completion's weight is then nearly 0. "
-            "To train as TRL does, set it to false."
-        )
-
-
-def _set_environment(variables: dict[Any, Any]) -> None:
-    """As TRL does with a recipe's `env:`. The values are not shown, since they may be secrets."""
-    for name, value in variables.items():
-        try:
-            os.environ[name] = str(value)
-        except (TypeError, ValueError, OSError) as error:
-            raise UserError(f"env: cannot set the environment variable {excerpt(repr(name))}") from error
-    if variables:
-        warn(f"the recipe's env sets these environment variables: {excerpt(', '.join(variables), 300)}")
+        warn("\n  ".join(["of TRL's options, unless a flag overrides them,", *lines]))

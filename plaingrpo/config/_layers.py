@@ -12,14 +12,16 @@ old model's --model_revision. A value that is only repeated displaces nothing.
 """
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 from plaingrpo import UserError, run_folder
 from plaingrpo.config._checking import checked
+from plaingrpo.config._fields import OBJECTIVE
 from plaingrpo.config._options import Values, as_flags, declared, defaults
 from plaingrpo.config._presets import PRESETS, RECIPES
-from plaingrpo.console import excerpt
+from plaingrpo.console import excerpt, warn
 
 NOT_OPTIONS = ("format_version", "versions", "inputs", "ranks", "derived")  # the rest of a run's config.json
 
@@ -45,63 +47,53 @@ _OF_A_TASKS_DATA = {"train_file": ["eval_file"], "replay": ["train_file", "eval_
 _DATA = ("task", "train_file", "eval_file", "sft_file", "resume")
 
 
-class Resolved(NamedTuple):
-    chosen: Values  # by the run, the file and the flags
-    values: Values  # of every option
-    notes: list[str]  # of what was displaced
-
-
-class _Displaced(NamedTuple):
-    name: str
-    value: object
-    by: str  # the option that did it
-    source: str  # the layer that had it, in words
-
-
 def resolve(
     config: type,
     flags: Values,
     *,
     file: Values | None = None,
     run: Values | None = None,
-    known_faults: list[str] | None = None,
+    known_faults: Iterable[str] = (),
     default_task: str | None = None,
-) -> Resolved:
-    """Layer the options. Only `resume` reads the disk. `default_task` is for options that name no data."""
-    displaced: list[_Displaced] = []
+) -> Values:
+    """The value of every option. Only `resume` reads the disk. `default_task` applies if no data is named."""
+    default = defaults(config)
+    displaced: dict[str, tuple[Any, str]] = {}  # an option's lost value, and the option that displaced it
 
-    def over(lower: Values, upper: Values, source: str, beaten: dict[str, str]) -> Values:
+    def over(lower: Values, upper: Values, beaten: dict[str, str]) -> Values:
         for name, by in beaten.items():
             if name in lower and name not in upper:
-                displaced.append(_Displaced(name, lower[name], by, source))
+                displaced.setdefault(name, (lower[name], by))
         return {name: value for name, value in lower.items() if name not in beaten} | upper
 
     # From the top down, since the upper layers say which run, task and preset lie under them.
     file = file or {}
-    chosen = over(file, flags, "the recipe", _beaten(config, _named_by(file) | file, flags))
-    chosen = checked(config, chosen, known_faults or ())
+    chosen = over(file, flags, _beaten(config, named_by(file) | file, flags))
+    chosen = checked(config, chosen, known_faults)
 
-    stored = _resumed_options(config, chosen) if chosen.get("resume") else _stored_options(config, run)
-    if stored:
-        chosen = over(stored, chosen, "the run", _beaten(config, _set_in(config, stored), chosen))
+    is_open = chosen.keys() != default.keys()  # a copy of a resumed Config has nothing left to read
+    stored = (
+        _resumed_options(config, chosen) if chosen.get("resume") and is_open else _stored_options(config, run)
+    )
+    chosen = over(stored, chosen, _beaten(config, _set_in(config, stored), chosen))
 
-    if default_task and not _names_data(defaults(config) | chosen):
+    if default_task and not _names_data(default | chosen):
         chosen["task"] = default_task
-    named = _named_by(defaults(config) | chosen)
-    beaten = _beaten(config, named, chosen) | _beaten_in_task(defaults(config) | chosen, chosen)
-    values = defaults(config) | over(named, chosen, "the task or preset", beaten)
-    return Resolved(chosen, values, _notes(displaced, values))
+    named = named_by(default | chosen)
+    beaten = _beaten(config, named, chosen) | _beaten_in_task(default | chosen, chosen)
+    values = default | over(named, chosen, beaten)
+
+    for name, (value, by) in displaced.items():
+        if value != values[name]:
+            warn(f"{excerpt(as_flags({by: values[by]}))} displaces {excerpt(as_flags({name: value}))}")
+    return values
 
 
-def _named_by(options: Values) -> Values:
+def named_by(options: Values) -> Values:
     """The task's layer and the preset's. No option is in both."""
     recipe = RECIPES.get(str(options.get("task")), {})
     preset = PRESETS.get(str(options.get("like")), {})
     return recipe | preset | {"like": options.get("like")}
-
-
-def objective_options(config: type) -> list[str]:
-    return [name for name, option in declared(config).items() if option.topic == "Objective"]
 
 
 def _beaten(config: type, lower: Values, upper: Values) -> dict[str, str]:
@@ -111,7 +103,7 @@ def _beaten(config: type, lower: Values, upper: Values) -> dict[str, str]:
         if value == lower.get(name):
             continue
         if name == "like":
-            beaten |= dict.fromkeys(objective_options(config), name)
+            beaten |= {other: name for other, option in declared(config).items() if option.topic == OBJECTIVE}
         elif name in _DETAILS:
             beaten[_DETAILS[name]] = name
         elif name in _ALTERNATIVES and value:
@@ -130,21 +122,6 @@ def _beaten_in_task(values: Values, chosen: Values) -> dict[str, str]:
 
 def _names_data(values: Values) -> bool:
     return any(values[name] for name in _DATA) or bool(values["replay"] and values["model"])
-
-
-def _notes(displaced: list[_Displaced], values: Values) -> list[str]:
-    """One for each option that displaced something which would have made a difference."""
-    lost: dict[tuple[str, str], Values] = {}
-    seen = set()
-    for name, value, by, source in displaced:
-        if name not in seen and value != values[name]:
-            lost.setdefault((by, source), {})[name] = value
-        seen.add(name)
-    notes = []
-    for (by, source), options in lost.items():
-        new = excerpt(as_flags({by: values[by]}))
-        notes.append(f"{new} displaces what {source} had: {excerpt(as_flags(options), 400)}")
-    return notes
 
 
 # ---------------------------------------------------------------------------- a stored run

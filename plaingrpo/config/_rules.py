@@ -6,8 +6,9 @@ import re
 
 from plaingrpo import UserError
 from plaingrpo.config._fields import Fields
-from plaingrpo.config._options import Values, as_list, declared
-from plaingrpo.config._presets import PRESET_NOTES, PRESETS, RECIPES
+from plaingrpo.config._layers import named_by
+from plaingrpo.config._options import Values, as_flags, as_list, declared
+from plaingrpo.config._presets import PRESET_NOTES, PRESETS
 from plaingrpo.console import count, excerpt, warn
 
 _CLASHES = [
@@ -19,14 +20,20 @@ _CLASHES = [
     ("train_vision_tower", "lora_r", "an adapter cannot hold the tower's weights"),
     ("explain", "resume", "to explain a trained model, give its final/ folder as --model"),
 ]
-_READ_BY = {  # options that only some loss types read
-    "epsilon": ("grpo", "dapo", "dr_grpo", "bnpo", "dppo"),
-    "epsilon_high": ("grpo", "dapo", "dr_grpo", "bnpo", "dppo", "cispo"),
-    "delta": ("grpo", "dapo", "dr_grpo", "bnpo"),
-    "cispo_floor": ("cispo",),
-    "sapo_temperature_pos": ("sapo",),
-    "sapo_temperature_neg": ("sapo",),
-    "dppo_kl_coef": ("dppo",),
+# Each of these options is read only while another option has one of the listed values.
+_CLIPPED = ("grpo", "dapo", "dr_grpo", "bnpo")
+_READ_WITH: dict[str, tuple[str, tuple[object, ...]]] = {
+    "epsilon": ("loss_type", (*_CLIPPED, "dppo")),
+    "epsilon_high": ("loss_type", (*_CLIPPED, "dppo", "cispo")),
+    "delta": ("loss_type", _CLIPPED),
+    "cispo_floor": ("loss_type", ("cispo",)),
+    "sapo_temperature_pos": ("loss_type", ("sapo",)),
+    "sapo_temperature_neg": ("loss_type", ("sapo",)),
+    "dppo_kl_coef": ("loss_type", ("dppo",)),
+    "std_epsilon": ("scale_rewards", ("group", "batch")),
+    "scale_rewards": ("multi_objective_aggregation", ("sum_then_normalize",)),
+    "vllm_importance_sampling_correction": ("use_sampler_logps", (False,)),
+    "warmup_steps": ("lr_scheduler_type", ("linear", "cosine", "cosine_with_min_lr", "constant_with_warmup")),
 }
 _OF_UPDATES = (
     "learning_rate",
@@ -61,6 +68,15 @@ def refuse_contradictions(cfg: Fields) -> None:
         raise UserError("--kl_in advantages needs --kl_estimator k1, and has no --kl_normalizer")
 
 
+def refuse_a_covered_preset(cfg: Fields) -> None:
+    """dataclasses.replace gives every option, so a new `like` would lie under them all as a mere label."""
+    if cfg.like and not any(getattr(cfg, name) == value for name, value in PRESETS[cfg.like].items()):
+        raise UserError(
+            f"like={cfg.like!r} sets nothing, since all of its options are overridden, as they are by "
+            f"dataclasses.replace. Make a new Config(like={cfg.like!r}, ...), or leave it out."
+        )
+
+
 def _scheduler_kwargs_fit(cfg: Fields) -> bool:
     kwargs = cfg.lr_scheduler_kwargs or {}
     if cfg.lr_scheduler_type != "cosine_with_min_lr":
@@ -85,17 +101,9 @@ def note_surprises(cfg: Fields) -> None:
     """Options that work together, but not as their names suggest."""
     if cfg.like in PRESET_NOTES:
         warn(PRESET_NOTES[cfg.like])
-    if cfg.warmup_steps and cfg.lr_scheduler_type == "constant":
-        warn("as in TRL, the constant schedule has no warm-up. For one, use constant_with_warmup.")
-    for name, loss_types in _READ_BY.items():
-        if cfg.loss_type not in loss_types and getattr(cfg, name) != getattr(Fields, name):
-            warn(f"--{name} does nothing with --loss_type {cfg.loss_type}.")
-    if cfg.scale_rewards == "none" and cfg.std_epsilon != Fields.std_epsilon and not cfg.like:
-        warn("--std_epsilon does nothing with --scale_rewards none.")
-    if cfg.scale_rewards != "group" and cfg.multi_objective_aggregation == "normalize_then_sum":
-        warn("as in TRL, normalize_then_sum ignores --scale_rewards.")
-    if cfg.use_sampler_logps and cfg.vllm_importance_sampling_correction:
-        warn("with --use_sampler_logps the ratio holds the sampler correction, so its weight is 1.")
+    for name, (other, values) in _READ_WITH.items():
+        if getattr(cfg, other) not in values and _is_chosen(cfg, name):
+            warn(f"--{name} does nothing with {as_flags({other: getattr(cfg, other)})}.")
     if cfg.loss_type == "cispo" and cfg.epsilon_high is not None and cfg.epsilon_high <= 1:
         warn(f"as in TRL, cispo's cap is --epsilon_high itself: {cfg.epsilon_high:g} caps nearly all.")
 
@@ -106,14 +114,17 @@ def note_idle_options(cfg: Fields, found: Values) -> None:
     `found` says whether it has an "eval_file", an "env" and an "sft_file", which may come in other ways.
     """
     present = vars(cfg) | found
-    named = RECIPES.get(cfg.task or "", {}) | PRESETS.get(cfg.like or "", {})
     for name, option in declared(type(cfg)).items():
-        if getattr(cfg, name) in (option.default, named.get(name)):  # the user did not set it
-            continue
-        if option.serves and not present[option.serves]:
+        if option.serves and not present[option.serves] and _is_chosen(cfg, name):
             warn(f"--{name} does nothing without --{option.serves}.")
-        if name in _OF_UPDATES and cfg.sft_file and not cfg.max_steps:
+    for name in _OF_UPDATES:
+        if cfg.sft_file and not cfg.max_steps and _is_chosen(cfg, name):
             warn(f"--{name} is for GRPO's updates, and there are none. The warm-up has --sft_ options.")
+
+
+def _is_chosen(cfg: Fields, name: str) -> bool:
+    """Whether the value is the user's own, and not the default, the task's or the preset's."""
+    return getattr(cfg, name) not in (declared(type(cfg))[name].default, named_by(vars(cfg)).get(name))
 
 
 def fitting_batch_size(cfg: Fields, ranks: int) -> int:
@@ -128,36 +139,24 @@ def fitting_batch_size(cfg: Fields, ranks: int) -> int:
             f"{product}, × {micro_batches} micro-batches is over {_MOST_COMPLETIONS:,} completions"
         )
 
-    if cfg.generation_batch_size:
-        sampled = cfg.generation_batch_size
-        if sampled % on_all_ranks:
-            unit = f"{product} (per_device_train_batch_size)"
-        elif sampled % group:
-            unit = f"num_generations {group}"
-        else:
-            return size
-        raise UserError(
-            f"--generation_batch_size {sampled} is not a multiple of {unit}. "
-            f"The nearest that would work: {_nearest(sampled, math.lcm(on_all_ranks, group))}."
-        )
-
     steps = cfg.steps_per_generation or cfg.gradient_accumulation_steps
-    sampled = on_all_ranks * steps
-    if sampled % group == 0:
+    sampled = cfg.generation_batch_size or on_all_ranks * steps
+    unit = math.lcm(on_all_ranks, group)
+    if sampled % unit == 0:
         return size
-    if cfg.steps_per_generation:
-        raise UserError(
-            f"{product}, × steps_per_generation {steps} = {sampled} completions, which is not a "
-            f"multiple of num_generations {group}. The nearest --steps_per_generation that would work: "
-            f"{_nearest(steps, group // math.gcd(group, on_all_ranks))}."
+    if not (cfg.generation_batch_size or cfg.steps_per_generation):
+        warn(
+            f"{product}, × accumulation {steps} is no multiple of num_generations {group}, "
+            f"so per_device_train_batch_size is set to {group}."
         )
-    warn(
-        f"batch size {size} × accumulation {steps} × {count(ranks, 'rank')} is no multiple of "
-        f"num_generations {group}, so per_device_train_batch_size is set to {group}."
+        return group
+
+    flag = "generation_batch_size" if cfg.generation_batch_size else "steps_per_generation"
+    each = 1 if cfg.generation_batch_size else on_all_ranks  # completions for each 1 of that flag
+    below = sampled - sampled % unit
+    nearest = " or ".join(str(n // each) for n in (below, below + unit) if n)
+    divisor = product if sampled % on_all_ranks else f"num_generations {group}"
+    raise UserError(
+        f"a generation batch = {sampled} completions, and {sampled} is not a multiple of {divisor}. "
+        f"The nearest --{flag} that would work: {nearest}."
     )
-    return group
-
-
-def _nearest(value: int, unit: int) -> str:
-    below = value // unit * unit
-    return f"{below} or {below + unit}" if below else str(unit)
