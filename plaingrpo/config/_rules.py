@@ -7,7 +7,7 @@ import re
 from plaingrpo import UserError
 from plaingrpo.config._fields import Fields
 from plaingrpo.config._layers import named_by
-from plaingrpo.config._options import Values, as_flags, as_list, declared
+from plaingrpo.config._options import as_flags, as_list, declared, defaults
 from plaingrpo.config._presets import PRESET_NOTES, PRESETS
 from plaingrpo.console import count, excerpt, warn
 
@@ -35,13 +35,6 @@ _READ_WITH: dict[str, tuple[str, tuple[object, ...]]] = {
     "vllm_importance_sampling_correction": ("use_sampler_logps", (False,)),
     "warmup_steps": ("lr_scheduler_type", ("linear", "cosine", "cosine_with_min_lr", "constant_with_warmup")),
 }
-_OF_UPDATES = (
-    "learning_rate",
-    "lr_scheduler_type",
-    "warmup_steps",
-    "num_train_epochs",
-    "gradient_accumulation_steps",
-)
 _IS_NO_PLAIN_PATH = re.compile(r"^hf://|[*?[#]")  # on the hub, a glob, or a split in a folder
 _MOST_COMPLETIONS = 10**7  # in an update or a generation batch
 
@@ -101,30 +94,13 @@ def note_surprises(cfg: Fields) -> None:
     """Options that work together, but not as their names suggest."""
     if cfg.like in PRESET_NOTES:
         warn(PRESET_NOTES[cfg.like])
+    default = defaults(type(cfg))
+    named = named_by(vars(cfg))  # what the task or the preset sets is not the user's choice
     for name, (other, values) in _READ_WITH.items():
-        if getattr(cfg, other) not in values and _is_chosen(cfg, name):
+        if getattr(cfg, other) not in values and getattr(cfg, name) not in (default[name], named.get(name)):
             warn(f"--{name} does nothing with {as_flags({other: getattr(cfg, other)})}.")
     if cfg.loss_type == "cispo" and cfg.epsilon_high is not None and cfg.epsilon_high <= 1:
         warn(f"as in TRL, cispo's cap is --epsilon_high itself: {cfg.epsilon_high:g} caps nearly all.")
-
-
-def note_idle_options(cfg: Fields, found: Values) -> None:
-    """Options that serve something which the run lacks.
-
-    `found` says whether it has an "eval_file", an "env" and an "sft_file", which may come in other ways.
-    """
-    present = vars(cfg) | found
-    for name, option in declared(type(cfg)).items():
-        if option.serves and not present[option.serves] and _is_chosen(cfg, name):
-            warn(f"--{name} does nothing without --{option.serves}.")
-    for name in _OF_UPDATES:
-        if cfg.sft_file and not cfg.max_steps and _is_chosen(cfg, name):
-            warn(f"--{name} is for GRPO's updates, and there are none. The warm-up has --sft_ options.")
-
-
-def _is_chosen(cfg: Fields, name: str) -> bool:
-    """Whether the value is the user's own, and not the default, the task's or the preset's."""
-    return getattr(cfg, name) not in (declared(type(cfg))[name].default, named_by(vars(cfg)).get(name))
 
 
 def fitting_batch_size(cfg: Fields, ranks: int) -> int:

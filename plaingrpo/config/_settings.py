@@ -30,7 +30,7 @@ def settings_of(config: Values, folder: Path | None) -> Values:
     idle = [name for name, option in declared(Fields).items() if option.topic == RUN_FOLDER]
     settings = {f"--{name}": value for name, value in options.items() if name not in (*idle, *NOT_OPTIONS)}
     settings |= {name: digest[:_DIGEST_SHOWN] for name, digest in digests.items() if digest}
-    if folder and inputs.get("code"):
+    if folder and "code" in inputs:
         settings[_CODE] = sorted(digest[:_DIGEST_SHOWN] for digest in inputs["code"].values())
     return settings
 

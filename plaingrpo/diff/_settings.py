@@ -5,7 +5,14 @@ from typing import Any
 from plaingrpo import config
 from plaingrpo.diff._run import Run
 
-_NOT_IN_A_REPLAY = ("--train_file", "the content of --train_file", "--reward", "--env", "--tools")
+_NOT_IN_A_REPLAY = (
+    "--train_file",
+    "the content of --train_file",
+    "--reward",
+    "--env",
+    "--tools",
+    "the code of the functions",
+)
 
 
 def differing_settings(first: Run, second: Run) -> dict[str, list[Any]]:
