@@ -1,13 +1,14 @@
-"""Error rates of the rewards `answer` and `math`: `python -m benchmarks.rewards MATH_JSON GSM8K_JSONL`.
+"""Error rates of the rewards `answer` and `math`: `python -m benchmarks.rewards [MATH_JSON GSM8K_JSONL]`.
 
-The first file lists MATH-500's rows with `solution` and `answer`, and the second GSM8K's with `answer`.
+It scores the model-labelled replies in replies.jsonl, and then the reference solutions in the two files. The
+first lists MATH-500's rows with `solution` and `answer`, and the second GSM8K's with `answer`.
 """
 
 import json
 import random
 import sys
 from collections.abc import Callable
-from itertools import permutations
+from itertools import permutations, product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +22,19 @@ class Trial(NamedTuple):
     name: str
     pairs: list[tuple[str, str]]  # each is a reply and a gold
     are_right: bool
+    finish_reason: str = "stop"
+
+
+def real_trials() -> list[Trial]:
+    lines = Path(__file__).with_name("replies.jsonl").read_bytes().splitlines()
+    rows = [json.loads(line) for line in lines]
+    trials = []
+    for kind in product(["tuning", "test"], ["stop", "length"], [True, False]):
+        half, reason, are_right = kind
+        chosen = [row for row in rows if (row["half"], row["finish_reason"], row["is_right"]) == kind]
+        name = f"SmolLM2, {half} half: {'right' if are_right else 'wrong'} replies that end by {reason}"
+        trials.append(Trial(name, [(row["reply"], row["gold"]) for row in chosen], are_right, reason))
+    return trials
 
 
 def math_trials(file: Path) -> list[Trial]:
@@ -58,7 +72,7 @@ def gsm8k_trials(file: Path, rng: random.Random) -> list[Trial]:
 
 def print_errors(reward: Callable[..., list[float | None]], trial: Trial) -> None:
     replies, golds = zip(*trial.pairs, strict=True)
-    scores = reward(replies, golds)
+    scores = reward(replies, golds, finish_reasons=[trial.finish_reason] * len(replies))
     errors = [pair for pair, score in zip(trial.pairs, scores, strict=True) if score != trial.are_right]
     verdict = "refused" if trial.are_right else "paid"
     print(f"{trial.name}, {reward.__name__}: {len(errors)} of {len(trial.pairs):,} {verdict}")
@@ -66,9 +80,12 @@ def print_errors(reward: Callable[..., list[float | None]], trial: Trial) -> Non
         print(f"    {reply[-SHOWN:]!r} against {gold[-SHOWN:]!r}")
 
 
-def main(math_file: str, gsm8k_file: str) -> None:
+def main(math_file: str = "", gsm8k_file: str = "") -> None:
     rng = random.Random(0)
-    for trial in math_trials(Path(math_file)) + gsm8k_trials(Path(gsm8k_file), rng):
+    trials = real_trials()
+    if math_file:
+        trials += math_trials(Path(math_file)) + gsm8k_trials(Path(gsm8k_file), rng)
+    for trial in trials:
         print_errors(rewards.answer, trial)
         if len(trial.pairs) > MOST_FOR_MATH:
             trial = trial._replace(pairs=rng.sample(trial.pairs, MOST_FOR_MATH))

@@ -1,11 +1,14 @@
 """The built-in rewards on final answers. The expected scores are model-labelled."""
 
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from plaingrpo import UserError, rewards
-from plaingrpo.rewards import Solution
+from plaingrpo.rewards import Solution, _algebra
 
 # Each line: a gold, then replies. "⏎" is a line break.
 RIGHT = Path(__file__).with_name("answers_right.txt").read_text(encoding="utf-8")
@@ -36,19 +39,51 @@ def test_only_math_does_algebra():
         r"\boxed{(x-1)^2}",
     ]
     golds = ["x^2+2x+1", r"\frac{\sqrt2}{2}", "1, 3", "x^2+2x+1"]
-    assert rewards.answer(replies, golds) == [0] * 4 and rewards.math(replies, golds) == [1, 1, 1, 0]
+    assert rewards.answer(replies, golds) == [0] * 4
+    assert rewards.math(replies, golds) == [1, 1, 1, 0]
 
 
-def test_math_gives_up_on_what_would_never_end(monkeypatch):
-    monkeypatch.setattr("plaingrpo.rewards._built_in._MATH_SECONDS", 1)
-    assert rewards.math([r"\boxed{9^{9^{9^{9}}}}"], [r"\sqrt{2}"]) == [0]
+def test_math_gives_up_on_what_would_never_end_and_goes_on(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(_algebra, "_SECONDS", 0.5)
+        assert rewards.math([r"\boxed{9^{9^{9^{9}}}}"], [r"\sqrt{2}"]) == [0]
+    assert rewards.math([r"\boxed{x+x}"], ["2x"]) == [1]
+
+
+def test_math_needs_no_alarm_signal_and_no_main_thread(monkeypatch):
+    monkeypatch.delattr(signal, "alarm")
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(rewards.math, ["x+x", "x+1"], ["2x"] * 2).result() == [1, 0]
+
+
+def test_a_signal_to_stop_the_run_changes_no_verdict_of_math():
+    process = _algebra._process_of(os.getpid(), _algebra.get_ident())
+    process.send_signal(signal.SIGINT)
+    process.send_signal(signal.SIGTERM)
+    assert rewards.math(["x+x"], ["2x"]) == [1]
+
+
+@pytest.mark.parametrize("reward", [rewards.answer, rewards.numeric, rewards.math])
+def test_a_cut_off_reply_earns_only_by_a_marked_answer_that_has_ended(reward):
+    ended = [r"\boxed{12}", "<answer>12</answer> I", "#### 12\nSo", "The answer is 12. That is 3 times"]
+    unclear = ["12", "So it is 12. Now", "<answer>12", "#### 12", "The answer is 12", "The answer is 12."]
+    replies = ended + unclear
+    golds = ["12"] * len(replies)
+    assert reward(replies, golds, finish_reasons=["length"] * len(replies)) == [1] * 4 + [0] * 6
+
+
+def test_words_letters_and_equations_are_cut_off_alike():
+    replies = ["It is Lima", "B) a fox, since", "The answer is B", "The answer is B. A fox has"]
+    assert rewards.answer(replies, ["Lima", "B", "B", "B"], finish_reasons=["length"] * 4) == [0, 0, 0, 1]
+    replies = ["So 8 + 2", "<answer>8 + 2", "<answer>8 + 2</answer> is"]
+    assert rewards.countdown(replies, [[8, 2]] * 3, [10] * 3, finish_reasons=["length"] * 3) == [0, 0, 1]
 
 
 @pytest.mark.parametrize(
     "piece", ["9", "9 ", "\\boxed{", "\\boxed{1}", "**a", "<answer>", "answer: ", "# ", " ", "{", "1 or "]
 )
 def test_a_degenerate_completion_is_scored(piece):
-    assert rewards.answer([piece * 5000], ["7"]) == [0]
+    assert rewards.answer([piece * 5000] * 2, ["7", "Oslo"]) == [0, 0]
 
 
 @pytest.mark.parametrize(
@@ -59,6 +94,8 @@ def test_a_degenerate_completion_is_scored(piece):
         ("\nA: 1", " ", "x\ny"),
         ("8", " min", " 1"),
         ("", "\\boxed{1} ", ""),
+        ("", "A) a B) ", "."),
+        ("", "- a\n", "b"),
     ],
 )
 def test_the_checker_does_not_go_back_over_a_long_completion(start, piece, end):
@@ -79,17 +116,24 @@ def test_math_knows_units_and_decimals_but_never_rounds():
     assert rewards.math(list(pairs), list(pairs.values())) == [1] * len(pairs)
 
 
-def test_exact_takes_text_that_looks_like_a_list_as_text():
-    assert rewards.exact(["['a', 'b']", "a"], ["['a', 'b']"] * 2) == [1, 0]
-    assert rewards.exact(["['a', 'b']", "a"], [["a", "b"]] * 2) == [0, 1]
+@pytest.mark.parametrize("reward", [rewards.answer, rewards.math, rewards.exact])
+def test_a_list_is_one_value_unless_its_name_says_otherwise(reward):
+    replies = ["[1, 2, 3]", "1, 2, 3", "3", "123", "3, 1, 2", "[3, 1, 2]"]
+    assert reward(replies, [[1, 2, 3]] * 6) == [1, 1, 0, 0, 0, 0]
+    assert reward(replies, [{"answers": [1, 2, 3]}] * 6) == [0, 0, 1, 0, 0, 0]
+    assert reward(["['a', 'b']", "b"], ["['a', 'b']"] * 2) == [1, 0]
+    for gold in (["a", "b"], {"target": ["a", "b"]}):
+        with pytest.raises(UserError, match="list of texts"):
+            reward(["a"], [gold])
 
 
 def test_the_forms_of_a_gold():
-    golds = [["4", "5"], {"target": ["4", "5"]}, "['4', '5']", 5.0, "", None, [], "\\pi"]
+    golds = [["5"], [5], {"target": "5"}, 5.0, "", None, [], "\\pi"]
     assert rewards.numeric(["5"] * 8, golds) == [1, 1, 1, 1, None, None, None, None]
+    assert rewards.answer([r"\boxed{}"], [r"So it is \boxed{}."]) == [None]
     assert rewards.answer(["7"] * 2, ["In 2 steps we get 7.", Solution("In 2 steps we get 7.")]) == [0, 1]
     assert rewards.answer([[{"role": "assistant", "content": "7" + "x" * 400}]], ["7"]) == [1]
-    for gold in ({"a": 1, "b": 2}, {"target": None}, [["4"]]):
+    for gold in ({"a": 1, "b": 2}, {"target": None}, b"5"):
         with pytest.raises(UserError, match="is not text"):
             rewards.answer(["5"], [gold])
 

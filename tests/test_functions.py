@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from plaingrpo import UserError
+from plaingrpo.data import Finder
 
 import helpers
 from helpers import ROOT, Folder, finish, flags, python, run, start_ranks, write_rows
@@ -71,7 +72,38 @@ def test_an_orphan_does_not_hold_the_folder(base):
 
 def test_a_file_may_have_the_name_of_a_loaded_module(base):
     Path("random.py").write_text("def f(completions): return [2] * len(completions)")
-    assert run(base, reward=["random.py:f"]).series("reward") == [2] * 3 and sys.modules["random"].shuffle
+    assert run(base, reward=["random.py:f"]).series("reward") == [2] * 3
+    assert sys.modules["random"].shuffle
+
+
+def test_the_files_that_a_reward_imports_have_digests():
+    files = {
+        "kit/__init__.py": "",
+        "kit/top.py": "import json, numpy, plaingrpo\nfrom . import near\ndef f():\n  from far.away import x",
+        "kit/near.py": "import kit.top, beside",
+        "kit/beside.py": "",
+        "kit/unused.py": "",
+        "far/away.py": "from . import top\nx = 1",
+        "far/top.py": "",
+    }
+    for name, text in files.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(text)
+    finder = Finder()
+    finder.find("reward", "kit/top.py:f", {})
+    assert set(finder.digests) == {"top.py", "__init__.py", "near.py", "beside.py", "away.py", "far/top.py"}
+
+
+def test_a_later_run_in_one_process_uses_the_edited_helper(monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    Path("pays.py").write_text("import wage\ndef f(): return wage.PAY")
+    digests = set()
+    for pay in (0.25, 0.75):
+        Path("wage.py").write_text(f"PAY = {pay}")
+        finder = Finder()
+        assert finder.find("reward", "pays.py:f", {})() == pay
+        digests.add(finder.digests["wage.py"])
+    assert len(digests) == 2
 
 
 def command(options):
@@ -82,7 +114,8 @@ def command(options):
 def on_ranks(ranks, options):
     """The exit status and output of rank 0."""
     statuses = [finish(process) for process in start_ranks(ranks, command, options)]
-    assert len(set(statuses)) == 1 and "Traceback" not in Path("output0").read_text()
+    assert len(set(statuses)) == 1
+    assert "Traceback" not in Path("output0").read_text()
     return statuses[0], Path("output0").read_text()
 
 
@@ -95,7 +128,8 @@ def test_a_reward_may_change_directory_as_it_loads_and_as_it_runs(pictures, rank
     )
     assert on_ranks(ranks, pictures | {"reward": ["moves.py:f"], "save_steps": 1})[0] == 0
     config = json.loads(Path("out/config.json").read_text())
-    assert Folder("out").weights and Path(config["train_file"]) == Path("pictures.jsonl").absolute()
+    assert Folder("out").weights
+    assert Path(config["train_file"]) == Path("pictures.jsonl").absolute()
 
 
 @pytest.mark.slow
@@ -115,7 +149,8 @@ def test_odd_results_are_logged_or_refused_by_name(base, eval_file, ranks, flag,
     body = body.replace("ONES", "[1] * len(k['prompts'])")
     Path("odd.py").write_text(f"import math, numpy as np\ndef f(*a, **k): return {body}")
     status, said = on_ranks(ranks, base | {flag: "odd.py:f", "eval_file": eval_file, "max_steps": 1})
-    assert status == (2 if cause else 0) and (cause or "") in said
+    assert status == (2 if cause else 0)
+    assert (cause or "") in said
     if not cause:
         expected = {"reward": ("x", [None]), "compute_metrics": ("eval_a", [{"1": [0.5, [True, None]]}] * 2)}
         assert Folder("out").series(expected[flag][0]) == expected[flag][1]

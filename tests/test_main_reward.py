@@ -2,7 +2,10 @@
 
 import pytest
 
-from plaingrpo import UserError
+from plaingrpo import UserError, rewards
+from plaingrpo.collate import Rollout
+from plaingrpo.config import Config
+from plaingrpo.data._scoring import Scorer
 
 from helpers import function, run, run_on_ranks
 
@@ -15,27 +18,46 @@ def well_formed(completions):
     return [1.0] * len(completions)
 
 
-def test_it_decides_ties_in_dynamic_sampling(base, capsys):
+def test_it_decides_ties_in_dynamic_sampling(base):
     base |= {"reward": ["answer", function("varied")], "dynamic_sampling": True, "max_steps": 1}
     base["dynamic_sampling_rounds"] = 1
     by_sum = run(base)
     assert by_sum.series("dynamic_sampling/rounds") == [0]
-    assert "for dynamic sampling, the sum of the rewards (answer, varied)" in capsys.readouterr().out
 
     by_answer = run(base, main_reward="answer")
     assert by_answer.series("dynamic_sampling/rounds") == [1]
-    assert "--main_reward" not in capsys.readouterr().out
     assert by_answer.series("reward") == by_sum.series("reward")  # no spare group was better, and all count
     run(base, main_reward=function("varied")).assert_identical(by_sum)
 
 
-def test_it_decides_pass_at_k(base, eval_file, capsys):
+def test_it_decides_pass_at_k(base, eval_file):
     base |= {"reward": [wrong, well_formed], "eval_file": eval_file, "max_steps": 0}
-    assert run(base).series("eval_pass@1") == [1]
-    assert "for pass@k, the sum of the rewards (wrong, well_formed)" in capsys.readouterr().out
     done = run(base, main_reward="wrong")
     assert (done.series("eval_pass@1"), done.series("eval_reward")) == ([0], [1])
     assert run(base, main_reward="well_formed", reward_weights=[1, 0.1]).series("eval_pass@1") == [1]
+
+
+@pytest.mark.parametrize(
+    ("functions", "scores", "options", "expected"),
+    [
+        ([rewards.answer, well_formed], [0, 1], {}, [False]),
+        ([well_formed, rewards.answer], [0, 1], {}, [True]),
+        ([rewards.answer], [None], {}, []),
+        ([wrong], [1], {}, [True]),
+        ([wrong], [0.9], {}, None),
+        ([wrong], [0.9], {"pass_threshold": 0.5}, [True]),
+        ([wrong, well_formed], [0, 1], {}, None),
+        ([wrong, well_formed], [0, 1], {"main_reward": "wrong"}, [False]),
+        ([rewards.answer, rewards.exact], [1, 0], {}, None),
+        ([rewards.think_format], [1], {}, None),
+    ],
+)
+def test_what_passes_is_known_or_left_open(functions, scores, options, expected):
+    scorer = Scorer(functions, Config(**options))
+    rollout = Rollout(0, 0)
+    rollout.scores = dict(zip(scorer.functions, scores, strict=True))
+    rollout.reward = sum(filter(None, scores))
+    assert scorer.passes([rollout]) == expected
 
 
 @pytest.mark.slow
@@ -51,10 +73,10 @@ def test_ranks_agree_on_it(base):
 
 
 def test_an_unknown_name_is_refused_and_an_idle_one_is_noted(base, capsys):
-    with pytest.raises(UserError, match=r"none of this run's rewards\. Name one of: varied"):
+    with pytest.raises(UserError, match="Name one of: varied"):
         run(base, main_reward="answer")
     run(base, main_reward="varied", max_steps=1)
-    assert "--main_reward does nothing without" in capsys.readouterr().out
+    assert "--main_reward" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("prompts", "is_noted"), [(6, True), (5, False)])

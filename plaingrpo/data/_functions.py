@@ -1,12 +1,14 @@
 """Finds the user's functions, which are named as file.py:function or package.module:function."""
 
+import ast
 import hashlib
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,6 +19,7 @@ from plaingrpo.console import users_code
 Function = Callable[..., Any]
 
 _RUN_BY_US: set[str] = set()  # each run reads these modules anew, so that a fixed file takes effect
+_DIGEST_AS_IMPORTED: dict[Path, str] = {}  # of each file of the user's that an earlier run has needed
 
 
 def unwrapped(function: Function) -> Function:
@@ -37,7 +40,8 @@ class Finder:
     def __init__(self) -> None:
         self._modules: dict[Path, ModuleType] = {}
         self._start = Path.cwd()  # a file may change it while it loads
-        self.digests: dict[str, str] = {}
+        self.digests: dict[str, str] = {}  # of the functions' files, and the user's files that those import
+        _forget_edited_modules()
 
     def find(self, flag: str, spec: str, built_in: Mapping[str, Function]) -> Function:
         """The function that `--flag spec` names."""
@@ -55,9 +59,11 @@ class Finder:
             others = f", or one of {', '.join(built_in)}" if built_in else ""
             raise UserError(f"{where}: expected file.py:function or package.module:function{others}")
 
-        file = _file_of(module)
-        if file.is_file():
-            self.digests[file.name] = hashlib.sha256(file.read_bytes()).hexdigest()
+        for file in _with_helpers(_file_of(module)):
+            digest = _digest(file)
+            _DIGEST_AS_IMPORTED[file] = digest
+            if self.digests.setdefault(file.name, digest) != digest:  # Another file has its name.
+                self.digests[f"{file.parent.name}/{file.name}"] = digest
         found: object = module
         for part in name.split("."):
             found = getattr(found, part, None)
@@ -89,7 +95,7 @@ def _import_file(path: Path) -> ModuleType:
     with suppress(Exception):  # a file that needs its broken package will say so itself
         importlib.import_module(package)
     if name in sys.modules and name not in _RUN_BY_US:
-        if _file_of(sys.modules[name]).resolve() == path:
+        if _file_of(sys.modules[name]) == path:
             return sys.modules[name]
         name = f"_plaingrpo_user_{path.stem}"  # another module has its name
 
@@ -103,7 +109,59 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def _file_of(module: ModuleType) -> Path:
-    return Path(getattr(module, "__file__", None) or "")
+    return Path(getattr(module, "__file__", None) or "").resolve()
+
+
+def _digest(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()
+
+
+def _with_helpers(first: Path) -> list[Path]:
+    """A file, and all of the user's own that it imports. It is read, since a function may import late."""
+    files = [first] if first.is_file() else []
+    for file in filterfalse(_is_installed, files):  # The list grows on the way.
+        with suppress(SyntaxError, ValueError):  # It is compiled code, or Python will report the fault.
+            files += [helper for helper in dict.fromkeys(_imported_by(file)) if helper not in files]
+    return files
+
+
+def _is_installed(path: Path) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+
+
+def _imported_by(file: Path) -> Iterator[Path]:
+    own_folders = [Path(folder) for folder in sys.path if not _is_installed(Path(folder))]
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if not isinstance(node, (ast.Import, ast.ImportFrom)):
+            continue
+        level = getattr(node, "level", 0)  # the dots of a relative import
+        for alias in node.names:
+            parts = f"{getattr(node, 'module', '') or ''} {alias.name}".replace(".", " ").split()
+            if level:
+                yield from _files_along(file.parents[level - 1 : level], parts)
+            elif parts[0] not in sys.stdlib_module_names and parts[0] != "plaingrpo":
+                yield from _files_along(own_folders, parts)
+
+
+def _files_along(folders: Sequence[Path], parts: list[str]) -> Iterator[Path]:
+    """For a.b, the files of a and of a.b, in any of these folders."""
+    for folder in folders:
+        for part in parts:
+            folder /= part
+            yield from (x.resolve() for x in (folder / "__init__.py", Path(f"{folder}.py")) if x.is_file())
+
+
+def _forget_edited_modules() -> None:
+    """Python imports a helper once, so a later run in this process would not run the file that it records."""
+    if all(file.is_file() and _digest(file) == digest for file, digest in _DIGEST_AS_IMPORTED.items()):
+        return
+    for name, module in list(sys.modules.items()):
+        if _file_of(module) in _DIGEST_AS_IMPORTED and not name.startswith(("__main__", "plaingrpo")):
+            del sys.modules[name]
+    for file in _DIGEST_AS_IMPORTED:
+        with suppress(OSError):  # Cached bytecode can miss a quick edit.
+            Path(importlib.util.cache_from_source(str(file))).unlink()
+    _DIGEST_AS_IMPORTED.clear()
 
 
 def _search_first(folder: Path) -> None:

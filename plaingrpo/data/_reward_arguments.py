@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import re
 from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
@@ -11,15 +12,21 @@ from plaingrpo.collate import Rollout
 from plaingrpo.config import Config
 from plaingrpo.data._data import Data, Problem
 from plaingrpo.data._episodes import messages_of, transcript_of
-from plaingrpo.data._functions import Function
+from plaingrpo.data._functions import Function, unwrapped
 from plaingrpo.data._tools import CALLS, FAILURES
-from plaingrpo.models import fold
+from plaingrpo.models import fold, unpacked
 from plaingrpo.run_folder import as_json
 
 BUILT_IN: dict[str, Function] = {name: getattr(rewards, name) for name in [*rewards.__all__, "math"]}
+# These say whether an answer is right.
+JUDGES = [
+    function for function in BUILT_IN.values() if function not in (rewards.think_format, rewards.overlong)
+]
 OF_TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 OF_VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 ON_REQUEST = ("finish_reasons", "prompt_texts", "turn_lengths", "max_completion_length")  # if it names them
+
+_ANY_OF_THESE = re.compile(r"(?i)(?:answers|aliases)\.")
 
 
 def named_parameters(function: Function) -> dict[str, inspect.Parameter]:
@@ -41,6 +48,26 @@ def has_answers(data: Data) -> bool:
     return any(problem.answer is not None for problem in data)
 
 
+def gold_of(problem: Problem) -> Any:
+    """The answer as built-in rewards get it. They learn from the key "answers" that any item will do."""
+    items = unpacked(problem.answer)
+    if isinstance(items, (list, tuple, dict)) and _ANY_OF_THESE.search(_path_to(problem.answer, problem.row)):
+        return {"answers": items}
+    return problem.answer
+
+
+def _path_to(wanted: Any, value: Any) -> str:
+    """The keys under which a row holds this value, as in ".answers.text.", or "" if it does not."""
+    members = unpacked(value)
+    if isinstance(members, dict):
+        for name, member in members.items():
+            is_found = type(member) is type(wanted) and member == wanted
+            rest = "." if is_found else _path_to(wanted, member)
+            if rest:
+                return f".{name}{rest}"
+    return ""
+
+
 # ---------------------------------------------------------------------------- TRL's way
 
 
@@ -60,6 +87,11 @@ def _completion_of(rollout: Rollout, data: Data) -> Any:
     messages = messages_of(rollout, data.chat, for_rewards=True)
     is_text = len(messages) == 1 and isinstance(data[rollout.row].prompt, str)
     return messages[0]["content"] if is_text else messages
+
+
+def _before_stop_string(completion: Any, stop_strings: list[str]) -> str:
+    text = str(completion if isinstance(completion, str) else completion[-1]["content"])
+    return min((text.partition(stop)[0] for stop in stop_strings), key=len, default=text)
 
 
 def _sampled_ids(rollout: Rollout) -> list[int]:
@@ -84,7 +116,12 @@ def trls_arguments(
     named = named_parameters(function)
     inputs = inputs_of(rollouts, data)
     offered: dict[str, Any] = {fold(name): values for name, values in inputs.items()} | inputs
-    if function in BUILT_IN.values() or ("answer" not in offered and has_answers(data)):
+    if unwrapped(function) in JUDGES:
+        offered["answer"] = [gold_of(data[rollout.row]) for rollout in rollouts]
+        offered["completions"] = [
+            _before_stop_string(x, cfg.stop_strings or []) for x in inputs["completions"]
+        ]
+    elif "answer" not in offered and has_answers(data):
         offered["answer"] = [deepcopy(data[rollout.row].answer) for rollout in rollouts]
     offered |= {"trainer_state": trainer_state, "log_metric": log_metric, "log_extra": log_extra}
 

@@ -16,6 +16,7 @@ from plaingrpo.data._data import Data
 from plaingrpo.data._functions import Function, name_of
 from plaingrpo.data._reward_arguments import (
     BUILT_IN,
+    JUDGES,
     OF_TRL,
     OF_VERL,
     ON_REQUEST,
@@ -26,7 +27,7 @@ from plaingrpo.data._reward_arguments import (
     trls_arguments,
 )
 from plaingrpo.models import fold
-from plaingrpo.variants import main_reward_name
+from plaingrpo.variants import main_reward_name, main_score
 
 LARGEST = 1e150  # of a reward: the standard deviation must square it
 
@@ -58,9 +59,6 @@ class Scorer:
 
     def check(self, data: Data) -> None:
         """Refuse, before any training, a reward that this data cannot feed."""
-        for column in data.columns:
-            if column in OF_TRL:
-                warn(f"the column {column} of {data.name} does not reach rewards: an argument has that name.")
         for name, function in self.functions.items():
             offered = _offered(function, data)
             for parameter in named_parameters(function).values():
@@ -68,28 +66,26 @@ class Scorer:
                     raise _cannot_feed(name, function, parameter.name, data)
 
     def check_main_reward(self, evaluates: bool) -> None:
-        """Dynamic sampling and pass@k ask whether an answer is right, and a sum of rewards does not say."""
         cfg = self._cfg
         main = main_reward_name(cfg)
-        names = ", ".join(self.functions)
         if main and self.functions and main not in self.functions:
-            raise UserError(
-                f"--main_reward {cfg.main_reward} is none of this run's rewards. Name one of: {names}."
-            )
-
-        readers = []
-        if cfg.dynamic_sampling and cfg.max_steps and not cfg.replay:
-            readers.append("dynamic sampling")
-        if evaluates:
-            readers.append("pass@k")
-        if main and not readers:
+            names = ", ".join(self.functions)
+            raise UserError(f"--main_reward {main} is none of this run's rewards. Name one of: {names}.")
+        if main and not (evaluates or cfg.dynamic_sampling):
             warn("--main_reward does nothing without --dynamic_sampling or an evaluation.")
-        if not main and len(self.functions) > 1:
-            who = f"for {' and '.join(readers)}" if readers else "if you add dynamic sampling or pass@k"
-            warn(
-                f"{who}, the sum of the rewards ({names}) counts, so a wrong answer can pass for right. "
-                "--main_reward names the one that says whether an answer is right."
-            )
+
+    def passes(self, group: list[Rollout]) -> list[bool] | None:
+        """Whether each scored rollout is right, for pass@k. None if it is not known what is right."""
+        cfg = self._cfg
+        if cfg.main_reward or cfg.pass_threshold != 1:  # The user has said.
+            scores = [main_score(rollout, cfg) for rollout in group]
+        else:
+            names = [name for name, function in self.functions.items() if function in JUDGES]
+            names = names or [name for name, f in self.functions.items() if f not in BUILT_IN.values()]
+            scores = [rollout.scores[name] for name in names for rollout in group]
+            if len(names) != 1 or not set(scores) <= {0, 1, None}:
+                return None
+        return [score >= cfg.pass_threshold for score in scores if score is not None]
 
     def __call__(self, rollouts: list[Rollout], data: Data, state: Any) -> list[dict[str, float | None]]:
         """Each function's score for each rollout. `state` is TRL's `trainer_state`."""
@@ -126,7 +122,7 @@ def _offered(function: Function, data: Data) -> set[str]:
     offered = {*OF_TRL, *ON_REQUEST, *map(fold, data.columns)} - {"prompt"}
     if has_answers(data):
         offered.add("answer")
-    elif function in BUILT_IN.values():  # an empty column of that name is no use to it
+    elif function in JUDGES:  # an empty column of that name is no use to it
         offered.discard("answer")
     return offered
 

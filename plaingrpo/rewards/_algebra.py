@@ -4,15 +4,24 @@ The library is generous: it rounds, and it drops what it cannot read. So it is s
 with exact numbers.
 """
 
+import atexit
+import json
+import os
 import re
+import subprocess
+import sys
+from contextlib import suppress
 from fractions import Fraction
-from typing import Any
+from functools import cache
+from threading import get_ident
 
+from plaingrpo import UserError
+from plaingrpo.rewards import _algebra_process
 from plaingrpo.rewards._spelling import plain
 from plaingrpo.rewards._units import Unit, is_measure, units_agree
 from plaingrpo.rewards._values import parse
 
-_DIGITS_COMPARED = 1000  # of irrational numbers; fractions are compared exactly
+_SECONDS = 5  # for reading and comparing two expressions
 
 _MISREAD = [
     r"[^\w\s\\{}()\[\]+\-*/^=<>,.|!&≤≥≠∞±∪]",  # any other sign: 4:30 would be a ratio, and 9% would be 9
@@ -25,18 +34,47 @@ _STYLED_UNIT = r"\\(?:text|mathrm|mbox) ?\{[^{}]*\}(?:\^\{?[23]\}?)?"  # \text{ 
 _LAST_UNIT = re.compile(rf"(?:{_STYLED_UNIT}|\^\{{?\\circ\}}?|°|\\?%| (?P<word>[a-z]{{2,}}))$")
 
 
-def equal_expressions(gold: str, answer: str, seconds: int) -> bool:
-    """Each parse and each comparison may take `seconds`."""
-    from math_verify import verify
-
+def equal_expressions(gold: str, answer: str) -> bool:
     gold, gold_unit = _without_unit(gold)
     answer, answer_unit = _without_unit(answer)
     if not units_agree(answer_unit, gold_unit, in_prose=False) or ("%" in answer_unit) != ("%" in gold_unit):
         return False
-    if not _reads_faithfully(plain(gold), plain(answer)):
-        return False
-    sides = [_read(gold, seconds), _read(answer, seconds)]
-    return bool(verify(*sides, numeric_precision=_DIGITS_COMPARED, timeout_seconds=seconds))
+    return _reads_faithfully(plain(gold), plain(answer)) and _ask(gold, answer)
+
+
+def _ask(gold: str, answer: str) -> bool:
+    """The library's verdict. If its process ends without one, it ran out of time, and the answer is wrong."""
+    process = _process_of(os.getpid(), get_ident())
+    assert process.stdin and process.stdout
+    verdict = ""
+    try:
+        print(json.dumps([gold, answer, _SECONDS]), file=process.stdin, flush=True)
+        verdict = process.stdout.readline()
+    except OSError as error:
+        raise UserError("the process that runs math-verify was ended from outside") from error
+    finally:  # After Ctrl-C too, or the next question would get this one's verdict.
+        if not verdict:
+            _end(process)
+            _process_of.cache_clear()
+    return verdict == "True\n"
+
+
+@cache
+def _process_of(parent: int, thread: int) -> subprocess.Popen[str]:
+    """Only a process can be stopped in the middle of a calculation. Two threads cannot share one."""
+    command = [sys.executable, "-P", _algebra_process.__file__]
+    pipe = subprocess.PIPE
+    process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True)
+    atexit.register(_end, process)
+    assert process.stdout
+    if process.stdout.readline() != "True\n":
+        raise UserError('math-verify does not work here. To see why, run: python -c "import math_verify"')
+    return process
+
+
+def _end(process: subprocess.Popen[str]) -> None:
+    with suppress(OSError), process:  # It closes the pipes.
+        process.kill()
 
 
 def _without_unit(text: str) -> tuple[str, Unit]:
@@ -75,30 +113,3 @@ def _reads_faithfully(gold: str, answer: str) -> bool:
 
 def _letters(text: str) -> set[str]:
     return set(re.sub(r"\\[a-zA-Z]+", "", text))
-
-
-def _read(text: str, seconds: int) -> list[Any]:
-    """The library's reading of all of the text, as a list of one expression or of none."""
-    import math_verify
-    from math_verify.errors import TimeoutException
-    from math_verify.utils import timeout
-
-    # By default it drops a last m, h, s or \text{...} as a unit.
-    keeps_all = math_verify.LatexNormalizationConfig(
-        basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="all"
-    )
-    how = math_verify.LatexExtractionConfig(normalization_config=keeps_all)
-    found = math_verify.parse(f"\\boxed{{{text}}}", [how], "no_fallback", "first_match", seconds)
-    try:
-        return [timeout(seconds)(_exact)(expression) for expression in found]
-    except (TimeoutException, Exception):  # sympy can raise anything on what a model wrote
-        return []
-
-
-def _exact(expression: Any) -> Any:
-    """With decimals as fractions, and powers and factorials worked out, so that nothing is rounded."""
-    import sympy  # type: ignore[import-untyped]
-
-    fractions = {number: sympy.Rational(str(number)) for number in expression.atoms(sympy.Float)}
-    expression = expression.xreplace(fractions)
-    return expression.doit() if isinstance(expression, sympy.Expr) else expression

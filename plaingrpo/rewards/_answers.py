@@ -1,38 +1,53 @@
 """Compares a final answer with a gold, as whole values. When in doubt, they differ."""
 
+import json
 import re
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
 from plaingrpo import UserError
-from plaingrpo.rewards._finding import conclusion, marked
-from plaingrpo.rewards._prose import last_number, option_letter
+from plaingrpo.rewards._finding import GAP, conclusion, marked, without_options
+from plaingrpo.rewards._prose import ends_on, last_number, option_letter
 from plaingrpo.rewards._spelling import plain
 from plaingrpo.rewards._units import units_agree
 from plaingrpo.rewards._values import Answer, parse
 
 _GOLD_KEYS = ("target", "answer", "answers", "ground_truth", "text")
-_LIST_IN_A_CELL = re.compile(r"""\[ *(['"]).*\1 *\]""")
 _PERCENT = ("%",)
+
+UNCLEAR_LIST = (
+    "is a list of texts, which could be one answer or several. If any one of them is right, name the column "
+    "answers. If the reply must give them all, write them as one text, such as: a, b"
+)
 
 
 class Solution(str):
     """A gold from a solution column: even without a marker, it may end in its answer."""
 
 
-def golds(gold: Any, splits_text: bool = True) -> list[str]:
-    """The right answers of a row. A list means any of these; with `splits_text`, so does "['a', 'b']"."""
+class InOrder(str):
+    """The items of a list as text. Algebra would take them for a set."""
+
+
+def golds(gold: Any, means_any: bool = False) -> list[str]:
+    """The texts that are right for a row. A list means any of these only under the key "answers"."""
     if isinstance(gold, dict):
-        gold = next((gold[key] for key in _GOLD_KEYS if gold.get(key) is not None), gold)
-    if splits_text and isinstance(gold, str) and _LIST_IN_A_CELL.fullmatch(gold):
-        inside_quotes = gold.strip("[] ")[1:-1]
-        gold = re.split(r"""['"],? *['"]""", inside_quotes)
-    options = gold if isinstance(gold, (list, tuple)) else [gold]
-    if any(isinstance(option, (dict, list, tuple, bytes)) for option in options):
+        for key in _GOLD_KEYS:
+            if gold.get(key) is not None:
+                return golds(gold[key], means_any or key == "answers")
+    if isinstance(gold, (dict, bytes)):
         raise UserError(f"the answer {gold!r:.80} is not text, a number or a list of those")
-    texts = [x if isinstance(x, str) else str(x) for x in options if x is not None]  # a Solution stays one
-    return [text for text in texts if text.strip()]
+    if not isinstance(gold, (list, tuple)):
+        text = gold if isinstance(gold, str) else str(gold)  # A Solution stays one.
+        return [text] if gold is not None and text.strip() else []
+    has_texts = any(isinstance(item, (str, dict)) for item in gold)
+    if means_any or len(gold) == 0 or (has_texts and len(gold) == 1):
+        return [text for item in gold for text in golds(item)]
+    if has_texts:
+        raise UserError(f"the answer {gold!r:.80} {UNCLEAR_LIST}")
+    whole = json.dumps(gold, default=str)
+    return [InOrder(whole), InOrder(whole[1:-1])]
 
 
 def gold_text(gold: str) -> str:
@@ -58,12 +73,19 @@ def parse_gold(gold: str) -> Answer:
 def same(text: str, in_prose: bool, gold: Answer) -> bool:
     """Whether this final answer is the gold."""
     text = plain(text)
-    if option_letter(text) == gold.value:
+    prose = without_options(text)
+    letter = option_letter(prose)
+    if letter == gold.value:
         return True
+    if GAP in text:  # The reply was cut off inside this answer, so 12 may be the start of 120.
+        return False
     answer: Answer | None = parse(text)
-    if in_prose and answer and isinstance(answer.value, str) and isinstance(gold.value, Fraction):
-        answer = last_number(text)
-    if answer is None or answer.value != gold.value or answer.value == "":
+    if in_prose and answer and isinstance(answer.value, str) and answer.value != gold.value:
+        if isinstance(gold.value, str):
+            picks_another = letter is not None and len(gold.value) == 1
+            return not picks_another and ends_on(prose, gold.value)
+        answer = last_number(prose)
+    if answer is None or answer.value != gold.value:
         return False
     if answer.name and gold.name and answer.name != gold.name:
         return False

@@ -6,64 +6,71 @@ to check against. A completion is a string, or a list of messages of which the l
 
 from collections.abc import Callable, Sequence
 from fractions import Fraction
+from importlib.util import find_spec
 from typing import Any
 
 from plaingrpo import UserError
 from plaingrpo.rewards._algebra import equal_expressions
-from plaingrpo.rewards._answers import gold_text, golds, parse_gold, same
+from plaingrpo.rewards._answers import InOrder, gold_text, golds, parse_gold, same
 from plaingrpo.rewards._countdown import solves
-from plaingrpo.rewards._finding import offered, thought_is_open
+from plaingrpo.rewards._finding import GAP, offered, thought_is_open
 
-_MATH_SECONDS = 5  # for each parse and each comparison
+_Texts = Sequence[str] | None
 
 
 def answer(
-    completions: Sequence[Any], answer: Sequence[Any], prompt_texts: Sequence[str] | None = None, **_: Any
+    completions: Sequence[Any],
+    answer: Sequence[Any],
+    prompt_texts: _Texts = None,
+    finish_reasons: _Texts = None,
+    **_: Any,
 ) -> list[float | None]:
     """The default: 1 if the final answer is the gold, in any usual spelling. It does no algebra."""
-    return _score_each(_texts(completions, prompt_texts), [golds(gold) for gold in answer], _is_right)
+    return _score_each(_texts(completions, prompt_texts, finish_reasons), answer, _is_readable, _is_right)
 
 
 def numeric(
-    completions: Sequence[Any], answer: Sequence[Any], prompt_texts: Sequence[str] | None = None, **_: Any
+    completions: Sequence[Any],
+    answer: Sequence[Any],
+    prompt_texts: _Texts = None,
+    finish_reasons: _Texts = None,
+    **_: Any,
 ) -> list[float | None]:
     """As `answer`, but None if the gold is not a number."""
-    numbers = [list(filter(_is_number, golds(gold))) for gold in answer]
-    return _score_each(_texts(completions, prompt_texts), numbers, _is_right)
+    return _score_each(_texts(completions, prompt_texts, finish_reasons), answer, _is_number, _is_right)
 
 
 def numeric_and_finished(
     completions: Sequence[Any],
     answer: Sequence[Any],
     finish_reasons: Sequence[str],
-    prompt_texts: Sequence[str] | None = None,
+    prompt_texts: _Texts = None,
     **_: Any,
 ) -> list[float | None]:
-    """As `numeric`, but 0 for a completion that was cut off."""
+    """As `numeric`, but 0 for a completion that was cut off, even after a marked answer."""
     pairs = zip(numeric(completions, answer, prompt_texts), finish_reasons, strict=True)
     return [0.0 if score and reason == "length" else score for score, reason in pairs]
 
 
 def math(
-    completions: Sequence[Any], answer: Sequence[Any], prompt_texts: Sequence[str] | None = None, **_: Any
+    completions: Sequence[Any],
+    answer: Sequence[Any],
+    prompt_texts: _Texts = None,
+    finish_reasons: _Texts = None,
+    **_: Any,
 ) -> list[float | None]:
     """As `answer`, and also 1 for an equal expression, which the library math-verify decides."""
-    try:
-        import math_verify  # noqa: F401
-    except ImportError as error:
-        raise UserError("--reward math needs math-verify: pip install math-verify") from error
-    return _score_each(_texts(completions, prompt_texts), [golds(gold) for gold in answer], _is_equal)
+    if not find_spec("math_verify"):
+        raise UserError("--reward math needs math-verify: pip install math-verify")
+    return _score_each(_texts(completions, prompt_texts, finish_reasons), answer, _is_readable, _is_equal)
 
 
 def exact(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> list[float | None]:
-    """1 if the completion is the answer, apart from white space around them."""
-    options = [golds(gold, splits_text=False) for gold in answer]
-    return _score_each(_texts(completions), options, lambda text, gold: text.strip() == gold.strip())
+    """1 if the completion is the answer, apart from white space around them, whatever ended it."""
+    return _score_each(_texts(completions), answer, bool, lambda text, gold: text.strip() == gold.strip())
 
 
-def think_format(
-    completions: Sequence[Any], prompt_texts: Sequence[str] | None = None, **_: Any
-) -> list[float]:
+def think_format(completions: Sequence[Any], prompt_texts: _Texts = None, **_: Any) -> list[float]:
     """1 for one <think>...</think> block at the start. The prompt may have opened it."""
     scores = []
     for text in _texts(completions, prompt_texts):
@@ -90,31 +97,47 @@ def countdown(
     completions: Sequence[Any],
     nums: Sequence[Any],
     target: Sequence[Any],
-    prompt_texts: Sequence[str] | None = None,
+    prompt_texts: _Texts = None,
+    finish_reasons: _Texts = None,
     **_: Any,
 ) -> list[float]:
     """1 if the last equation reaches `target` with + - * /, using each of `nums` once. Nothing is run."""
-    puzzles = zip(_texts(completions, prompt_texts), nums, target, strict=True)
+    puzzles = zip(_texts(completions, prompt_texts, finish_reasons), nums, target, strict=True)
     return [float(solves(text, numbers, goal)) for text, numbers, goal in puzzles]
 
 
-def _texts(completions: Sequence[Any], prompt_texts: Sequence[str] | None = None) -> list[str]:
-    """Each completion's text, with <think> in front if its prompt has opened one."""
+def _texts(
+    completions: Sequence[Any], prompt_texts: _Texts = None, finish_reasons: _Texts = None
+) -> list[str]:
+    """Each one's text, with <think> in front if its prompt opened one, and a gap behind if it was cut off."""
     texts = []
-    for completion, prompt in zip(completions, prompt_texts or [""] * len(completions), strict=True):
+    for n, completion in enumerate(completions):
         text = str(completion if isinstance(completion, str) else completion[-1]["content"])
-        texts.append(f"<think>{text}" if thought_is_open(prompt) else text)
+        if prompt_texts and thought_is_open(prompt_texts[n]):
+            text = f"<think>{text}"
+        if finish_reasons and finish_reasons[n] == "length":
+            text += GAP
+        texts.append(text)
     return texts
 
 
 def _score_each(
-    texts: list[str], options: list[list[str]], is_right: Callable[[str, str], bool]
+    texts: list[str],
+    answers: Sequence[Any],
+    is_usable: Callable[[str], bool],
+    is_right: Callable[[str, str], bool],
 ) -> list[float | None]:
-    """For each text, 1 if it is right by any of its golds, or None if it has none."""
-    return [
-        float(any(is_right(text, gold) for gold in its_golds)) if its_golds else None
-        for text, its_golds in zip(texts, options, strict=True)
-    ]
+    """For each text, 1 if it is right by any of its usable golds, or None if it has none."""
+    scores = []
+    for text, answer in zip(texts, answers, strict=True):
+        usable = list(filter(is_usable, golds(answer)))
+        scores.append(float(any(is_right(text, gold) for gold in usable)) if usable else None)
+    return scores
+
+
+def _is_readable(gold: str) -> bool:
+    """An empty box is not, for example."""
+    return parse_gold(gold).value != ""
 
 
 def _is_number(gold: str) -> bool:
@@ -128,6 +151,8 @@ def _is_right(reply: str, gold: str) -> bool:
 
 
 def _is_equal(reply: str, gold: str) -> bool:
+    if isinstance(gold, InOrder):
+        return _is_right(reply, gold)
     answers, in_prose = offered(reply)
     unlike = [text for text in answers if not same(text, in_prose, parse_gold(gold))]
-    return all(equal_expressions(gold_text(gold), text, _MATH_SECONDS) for text in unlike)
+    return all(equal_expressions(gold_text(gold), text) for text in unlike)

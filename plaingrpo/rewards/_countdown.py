@@ -9,7 +9,7 @@ from fractions import Fraction
 from typing import Any
 
 from plaingrpo import UserError
-from plaingrpo.rewards._finding import conclusion, offered
+from plaingrpo.rewards._finding import GAP, conclusion, offered
 from plaingrpo.rewards._spelling import plain
 
 _OPERATORS: dict[type, Callable[[Fraction, Fraction], Fraction]] = {
@@ -23,7 +23,7 @@ _OPERATION = re.compile(r"[\d)] ?[-+*/] ?[\d(]")
 _LONGEST_EQUATION = 200  # characters
 
 
-def puzzle(nums: Any, target: Any) -> tuple[list[Fraction], Fraction]:
+def _puzzle(nums: Any, target: Any) -> tuple[list[Fraction], Fraction]:
     """A row's numbers in rising order, and its target."""
     with suppress(ValueError, ZeroDivisionError):
         given = sorted(map(Fraction, re.findall(r"\d+(?:\.\d+)?", str(nums))))
@@ -33,17 +33,17 @@ def puzzle(nums: Any, target: Any) -> tuple[list[Fraction], Fraction]:
 
 
 def solves(reply: str, nums: Any, target: Any) -> bool:
-    given, goal = puzzle(nums, target)
+    given, goal = _puzzle(nums, target)
     # A final answer that is only the target, as in "The answer is 10", leaves the equation to the prose.
     texts = [text for text in offered(reply).answers if re.search(r"[-+*/×÷\\]", text)]
     return all(_reaches(_last_equation(text), given, goal) for text in texts or [conclusion(reply)])
 
 
 def _last_equation(text: str) -> str:
-    """The last stretch of arithmetic, or "" if there is none or it is one of several on offer."""
+    """The last stretch of arithmetic, or "" if there is none, it is one of several, or it was cut off."""
     text = plain(text).replace("\\div", "/")
     stretches = [stretch for stretch in _ARITHMETIC.finditer(text) if _OPERATION.search(stretch[0])]
-    if not stretches:
+    if not stretches or GAP in text:
         return ""
     last = stretches[-1]
     if len(last[0]) > _LONGEST_EQUATION or re.search(r"[\d)] or $", text[: last.start()]):

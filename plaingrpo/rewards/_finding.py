@@ -20,6 +20,7 @@ class _Place(NamedTuple):
     answer: str
 
 
+GAP = "\0"  # It stands for text that cannot be read: the rest of a cut-off reply, or a list of options.
 DOUBT = r"\b(?:or|either|maybe|perhaps|possibly|alternatively|(?:could|might|may)(?: also)? be)\b"
 
 _TAG = re.compile(r"(?s)<answer>((?:(?!<answer>).)*?)(?:</answer>|$)")
@@ -29,7 +30,7 @@ _WORD_END = re.compile(r"[\s$]|$")
 _LAST_LINE_A = r"(?<=\n)A:(?= ?[-$\d].*+\s*+\Z)"
 _HASHES = re.compile(rf"(?:(?<!#)#{{3,}}|{_LAST_LINE_A})[ *]*(?!#)(.+)")  # GSM8K's two markers
 _PHRASE = re.compile(
-    r"(?i)\b(?:(?:answer|option|choice)s?(?: (?:is|are|would be)\b:?| ?:)|I (?:choose|pick))\s*"
+    r"(?i)\b(?:(?:answers?|option|choice)(?: (?:is|are|would be)\b:?| ?:)|I (?:choose|pick))\s*"
 )
 _PHRASES_READ = 20  # the last ones; each may reach to the end of the text
 _SENTENCE_END = re.compile(
@@ -43,6 +44,13 @@ _ALTERNATIVE = re.compile(  # right behind an answer: "... or maybe 8"
 _JOINS_A_LIST = re.compile(r"\band\b|\\[a-z]+|\b[a-zA-Z](?:_\{?\w+\}?)? ?=")  # "x = 1 and x = 2"
 _DENIED = re.compile(r"(?i)(?:\bnot|n't) (?:think|believe|sure|say|mean)(?: that)? the (?:\w+ )?$")
 _DENIAL_LENGTH = 60  # characters, at most
+_LETTERED_LINE = r"\(?[A-J][.):] .+"
+_SHORT_ITEM = r"(?:[-*•]|\(?(?:\d+|[a-j])[.)])(?: [^\s=:]++){1,3}"  # A longer one is a step of the work.
+_OPTION_TEXT = r"(?:[^\n.]|\.\d)"
+_OPTIONS = re.compile(
+    rf"(?m)(?:^ ?(?:{_LETTERED_LINE}|{_SHORT_ITEM}) ?$\n*+){{2,}}"  # one on each line
+    rf"|(?<!\w)\(?[Aa][.):](?: {_OPTION_TEXT}{{1,40}}? \(?[B-Jb-j][.):])+ {_OPTION_TEXT}+"  # (A) 3 (B) 4
+)
 _ASSISTANT_BEGINS = re.compile(r"(?i)(?:assistant|model)\W*(?:<\|\w+\|>\s*)?$")
 _HEADER_LENGTH = 60  # characters, at most, of what begins an assistant's turn
 
@@ -61,12 +69,17 @@ def conclusion(text: str) -> str:
     return "" if "<think>" in text else text
 
 
+def without_options(text: str) -> str:
+    """Plain text with a gap for each list of options, since naming them all picks none."""
+    return _OPTIONS.sub(f"{GAP}\n\n", text)
+
+
 def offered(reply: str) -> Marked:
-    """A reply's final answers, or else its whole conclusion."""
+    """A reply's final answers. With no marker that is its whole conclusion, unless it was cut off."""
     text = conclusion(reply)
     found = marked(text, is_reply=True)
-    distinct = list(dict.fromkeys(found.answers))
-    return Marked(distinct or [text], found.in_prose)
+    unmarked = "" if text.endswith(GAP) else text
+    return Marked(list(dict.fromkeys(found.answers)) or [unmarked], found.in_prose)
 
 
 def marked(text: str, is_reply: bool = False) -> Marked:
@@ -92,7 +105,7 @@ def marked(text: str, is_reply: bool = False) -> Marked:
     if lines and not _PHRASE.search(plain(text[lines[-1].start :])):
         return Marked(_last(text, lines), in_prose=True)
 
-    text = plain(text)
+    text = without_options(plain(text))
     phrases = _phrases(text)
     return Marked(_last(text, phrases) if phrases else [], in_prose=True)
 

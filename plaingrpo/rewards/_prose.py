@@ -1,11 +1,11 @@
-"""Reads an answer that stands among other words: the last number, or an option's letter."""
+"""Reads an answer that stands among other words: the last number, the last words, or an option's letter."""
 
 import re
 import unicodedata
 
 from plaingrpo.rewards._finding import DOUBT
 from plaingrpo.rewards._units import CHANGES_VALUE, CURRENCIES, SMALL_WORDS, UNIT, is_measure, unit_of
-from plaingrpo.rewards._values import NUMBER, Answer, value_of
+from plaingrpo.rewards._values import FORMULA_SIGN, NUMBER, Answer, parse, value_of
 
 _CONTEXT = 120  # characters on each side of a number that are looked at
 
@@ -46,10 +46,16 @@ _ENDLESS = ("...", "…")  # behind a decimal
 _AND_A_FRACTION = re.compile(r"(?: \w+)? and (?:a|one|two|three) (?:half|third|quarter|fourth)")
 _WORDS = re.compile(r"(?: ?[%°])?(?:[ (-]{0,2}[^\W\d_]+(?:_[23])?(?:/\w+)?)*+")
 
+_SENTENCE_BREAK = re.compile(r"[.!?]\s|\n\s*\n")
+_WORD_START = re.compile(r"(?<![^\s:])\S")
+_WORD_BEFORE = re.compile(r"(?<![\\\w])([^\W\d]+) $")
+# With one of these before them, a sentence's last words are a hedge, a denial or the end of a list.
+_NOT_ASSERTED = re.compile(rf"(?i){DOUBT}|\b(?:not|than)\b|n['’]t|(?:,|\band|\bno)(?: an?| the)? $")
+
 _PRAISE = r"(?:correct|right|answer|best|most (?:likely|accurate|appropriate)|only (?:correct|right))"
 _LETTER = re.compile(rf"(?s)(?i:option |choice )?\(?([A-J])(?:\)|[.:] | - | is (?:the )?{_PRAISE}|\.?$)(.*)")
 _ANOTHER_LETTER = re.compile(
-    r"(?:\b(?:or|and) |[,/] ?)\(?[A-J]\b"  # or D
+    r"(?:\b(?:or|and|is) |[,/] ?)\(?[A-J]\b"  # or D
     r"|(?<![\w ])\(?[A-J][.):]"  # D) on a line of its own
     r"| \(?[A-J][):]| [A-J]\. "  # or within the line
 )
@@ -101,9 +107,32 @@ def _begins_with_unknown_sign(text: str) -> bool:
     return is_mathematical or text[0] in "‰‱" or "GREEK" in unicodedata.name(text[0], "")
 
 
+def ends_on(text: str, gold: str) -> bool:
+    """Whether plain prose ends on these words, unless they are part of a longer name or one of several."""
+    if FORMULA_SIGN.search(gold):  # In prose, it is unclear where a formula begins.
+        return False
+    for word in _WORD_START.finditer(text, max(0, len(text) - _CONTEXT)):
+        ending = text[word.start() :]
+        if parse(ending).value == gold:
+            before = _SENTENCE_BREAK.split(text[: word.start()][-_CONTEXT:])[-1]
+            return not _NOT_ASSERTED.search(before) and _stands_alone(before, ending, len(gold) == 1)
+    return False
+
+
+def _stands_alone(before: str, ending: str, is_letter: bool) -> bool:
+    """The York of "New York" does not, nor the C of "vitamin C". `before` is the rest of the sentence."""
+    previous = _WORD_BEFORE.search(before)
+    if previous is None:
+        return before.rstrip()[-1:] in ("", ":")
+    word = previous[1]
+    if word.casefold() in {*SMALL_WORDS, "in", "s", "option"}:  # The s is that of "it's".
+        return True
+    return not is_letter and not (word[0].isupper() and ending[0].isupper())
+
+
 def option_letter(text: str) -> str | None:
     """The one option that a text picks, as in "(B)", "B: a fox" or "option B is right". In lower case."""
     found = _LETTER.match(text)
-    if found is None or _ANOTHER_LETTER.search(found[2]):
+    if found is None or any(found[1] not in mention for mention in _ANOTHER_LETTER.findall(found[2])):
         return None
     return found[1].casefold()

@@ -31,7 +31,8 @@ _HUGE_EXPONENT = re.compile(r"[eE][-+]?\d{4}")
 _NAMED = re.compile(r"([a-zA-Z](?:_\{\w+\})?) ?= ?([^=]+)")  # x = 7
 _WORKED_OUT = re.compile(r"[-+*/()\d. ]+= ?([^=]+)")  # 3 + 4 = 7
 _REMARK = re.compile(r"(?<=\d) ?\(([a-z][a-z /]+)\)$")  # 12 (pens)
-_QUOTES = ('""', "''", "“”")
+_QUOTED = re.compile(r"""["'“](.*?)\.?["'”]""")
+FORMULA_SIGN = re.compile(r"[\\^_+*/=<>]")
 
 
 def value_of(number: re.Match[str]) -> Fraction | None:
@@ -90,8 +91,7 @@ def _remark_as_unit(remark: re.Match[str]) -> str:
 
 
 def _as_text(text: str) -> str:
-    is_formula = re.search(r"[\\^_+*/=<>]", text)
-    if not is_formula:
+    if not FORMULA_SIGN.search(text):
         text = _as_words(text)
     text = re.sub(r"\((\d+)\)!", r"\1!", text)  # `plain` may have put a factorial's number in brackets
     return re.sub(r"(?<!\d)\s+|\s+(?!\d)", "", text)  # only a space between two digits counts
@@ -99,8 +99,9 @@ def _as_text(text: str) -> str:
 
 def _as_words(text: str) -> str:
     """Without quotes, an exclamation mark, capitals or an article. But n!, 5' and 5 MW stay as they are."""
-    if text[:1] + text[-1:] in _QUOTES:
-        text = text[1:-1]
+    quoted = _QUOTED.fullmatch(text)
+    if quoted:
+        text = quoted[1]
     if re.search(r"[^\W\d]{2}", text.rstrip("!")[-2:]):
         text = text.rstrip("!")
     pieces = re.split(r"(\d ?[a-zA-Z]{1,2}\b)", text)  # every second one is a symbol behind a number
