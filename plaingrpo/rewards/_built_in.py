@@ -113,8 +113,8 @@ def _texts(
     texts = []
     for n, completion in enumerate(completions):
         text = str(completion if isinstance(completion, str) else completion[-1]["content"])
-        if prompt_texts and thought_is_open(prompt_texts[n]):
-            text = f"<think>{text}"
+        prompt = prompt_texts[n] if prompt_texts else ""
+        text = f"<think>{text}" if thought_is_open(prompt) else text
         if finish_reasons and finish_reasons[n] == "length":
             text += GAP
         texts.append(text)
@@ -130,8 +130,8 @@ def _score_each(
     """For each text, 1 if it is right by any of its usable golds, or None if it has none."""
     scores = []
     for text, answer in zip(texts, answers, strict=True):
-        usable = list(filter(is_usable, golds(answer)))
-        scores.append(float(any(is_right(text, gold) for gold in usable)) if usable else None)
+        its_golds = list(filter(is_usable, golds(answer)))
+        scores.append(float(any(is_right(text, gold) for gold in its_golds)) if its_golds else None)
     return scores
 
 

@@ -50,7 +50,9 @@ _SENTENCE_BREAK = re.compile(r"[.!?]\s|\n\s*\n")
 _WORD_START = re.compile(r"(?<![^\s:])\S")
 _WORD_BEFORE = re.compile(r"(?<![\\\w])([^\W\d]+) $")
 # With one of these before them, a sentence's last words are a hedge, a denial or the end of a list.
-_NOT_ASSERTED = re.compile(rf"(?i){DOUBT}|\b(?:not|than)\b|n['’]t|(?:,|\band|\bno)(?: an?| the)? $")
+_NOT_ASSERTED = re.compile(
+    rf"(?i){DOUBT}|(?:not|n['’]t|\bnever|\bthan)\b|(?:,|\b(?:and|but|nor?))(?: an?| the)? $"
+)
 
 _PRAISE = r"(?:correct|right|answer|best|most (?:likely|accurate|appropriate)|only (?:correct|right))"
 _LETTER = re.compile(rf"(?s)(?i:option |choice )?\(?([A-J])(?:\)|[.:] | - | is (?:the )?{_PRAISE}|\.?$)(.*)")
