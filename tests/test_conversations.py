@@ -1,4 +1,4 @@
-"""What is trained, and what the model is shown, is what the file said. Whatever is not gets a note."""
+"""What is trained, and what the model is shown, is what the file said. Otherwise the row is refused."""
 
 import json
 from dataclasses import replace
@@ -98,7 +98,6 @@ def notes(capsys):
 SHAPES_OF_A_CALL = {
     "objects": calling(),
     "arguments as text": calling('{"port": "East"}'),
-    "arguments encoded twice": calling(json.dumps('{"port": "East"}')),
     "calls as text": reply(None, tool_calls=json.dumps([{"function": FUNCTION}])),
     "no wrapper": reply("", tool_calls=[FUNCTION]),
     "function_call as a key": reply(None, function_call=FUNCTION),
@@ -114,11 +113,6 @@ def test_every_shape_of_a_call_is_trained_and_shown_as_tools_runs_it(call, notes
     assert taught([{"messages": [ASK, call, result, reply("A")]}]) == [expected]
     assert prompted({"prompt": [ASK, call, result]}) == f"<user>Q|<assistant>{WRITTEN}|<tool>3 m|<assistant>"
     assert not notes()
-
-
-def test_a_text_and_then_a_call_are_one_turn():
-    [text] = taught([{"messages": [ASK, reply("I will look."), calling()]}])
-    assert text == f"<user>Q|<assistant>⟦I will look.{WRITTEN}|⟧"
 
 
 @pytest.mark.parametrize("tools", [[TIDE], json.dumps([TIDE]), json.dumps([TIDE["function"]])])
@@ -181,18 +175,56 @@ def test_a_thought_is_trained_and_opens_once_and_closes(jinja, message, expected
 
 
 @pytest.mark.parametrize(
-    ("jinja", "message", "cause"),
+    ("opening", "text", "expected"),
     [
-        (USUAL, reply("<think>never closed"), "a thought does not open once and close once"),
-        (USUAL, calling("port=East"), "a form that --tools does not run"),
-        (USUAL, reply("<tool_call>tide(East)</tool_call>"), "a form that --tools does not run"),
-        (BARE_CALLS, calling(), "a form that --tools does not run"),
+        ("<work>", "<work>Add.</work>7", "<work>⟦Add.</work>7|⟧"),
+        ("{{ '<work>\\n' }}", "<work>\nAdd.</work>7", "<work>\n⟦Add.</work>7|⟧"),
+        ("[THINK]", "[THINK]Add.[/THINK]7", "[THINK]⟦Add.[/THINK]7|⟧"),
+        ("<work>", "Add.</work>7", "<work>⟦Add.</work>7|⟧"),
     ],
 )
-def test_what_does_not_read_back_gets_one_note(jinja, message, cause, notes):
-    taught([{"messages": [ASK, reply("fine")]}, {"messages": [ASK, message]}], jinja)
-    [note] = notes()
-    assert cause in note and "such as row 2" in note
+def test_a_tag_that_the_template_opens_is_not_opened_again(opening, text, expected):
+    assert taught([{"messages": [ASK, reply(text)]}], template(opening=opening)) == [
+        f"<user>Q|<assistant>{expected}"
+    ]
+
+
+def test_nor_is_one_that_ends_a_plain_prompt():
+    assert taught([{"prompt": "Q <work>", "completion": "<work>A</work>"}]) == ["Q <work>⟦A</work>|⟧"]
+
+
+@pytest.mark.parametrize(
+    ("jinja", "messages", "cause"),
+    [
+        (USUAL, [reply("<think>never closed")], "open once and close once"),
+        (template(opening="<think></think>"), [reply(f"{THOUGHT}A")], "opened <think>"),
+        (template(opening="<work>"), [reply("Well. <work>A</work>")], "opened <work>"),
+        (BARE_CALLS, [calling(content="I will look.")], "template drops"),
+        (template(call=""), [calling()], "drops 'tide'"),
+        (USUAL, [calling("port=East")], '"arguments"'),
+        (USUAL, [reply("", tool_calls=[{"name": "tide", "params": {"port": "East"}}])], '"arguments"'),
+        (USUAL, [reply("I will look."), calling()], "a message of its own"),
+        (USUAL, [reply("A", thinking=[{"type": "text", "text": "Hm"}])], "reasoning must be text"),
+        (USUAL, [reply([{"type": "audio"}])], "content part"),
+        (USUAL, [{"role": "asistant", "content": "A"}, ASK, reply("B")], "no role 'asistant'"),
+        (USUAL, [reply("A", weight=0.5)], "weight must be"),
+        (USUAL, [reply("A", weight=-1), ASK, reply("B")], "weight must be"),
+        (USUAL, [reply("A"), ASK | {"train": True}, reply("B")], "only the assistant's"),
+    ],
+)
+def test_what_cannot_be_trained_as_it_is_written_is_refused(jinja, messages, cause):
+    with pytest.raises(UserError, match=f"row 2 .*{cause}"):
+        taught(
+            [{"messages": [ASK | {"content": "P"}, reply("A", weight=0)]}, {"messages": [ASK, *messages]}],
+            jinja,
+        )
+
+
+@pytest.mark.parametrize(
+    "text", ["<tool_call>tide(East)</tool_call>", json.dumps([ASK, reply("A")]), "[1, 2]"]
+)
+def test_a_reply_that_is_text_is_trained_as_text(text):
+    assert taught([{"instruction": "Q", "output": text}]) == [f"<user>Q|<assistant>⟦{text}|⟧"]
 
 
 def test_no_note_says_that_a_template_ignores_what_it_shows(notes):
@@ -228,11 +260,24 @@ def test_a_turn_without_weight_is_seen_but_not_trained(mark):
     assert taught([{"messages": messages}]) == ["<user>Q|<assistant>wrong|<user>Q|<assistant>⟦right|⟧"]
 
 
-def test_a_weight_that_cannot_be_obeyed_is_named(notes):
-    taught([{"messages": [ASK, reply("A", weight=0.5)]}])
-    assert "weight is neither 0 nor 1" in notes()[0]
+def test_a_file_whose_every_weight_is_0_is_refused():
     with pytest.raises(UserError, match="each one has the weight 0"):
         taught([{"messages": [ASK, reply("A", weight=0)]}])
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [("label", True, False), ("Correct", "1", "0"), ("weight", 1, 0.5), ("score", 1, -1)],
+)
+def test_a_rejected_demonstration_is_refused(name, good, bad):
+    row = {"question": "Q", "output": "A"}
+    assert taught([row | {name: good}]) == ["<user>Q|<assistant>⟦A|⟧"]
+    with pytest.raises(UserError, match=f"row 2 .*its {name} is"):
+        taught([row | {name: good}, row | {name: bad}])
+
+
+def test_a_label_that_is_a_class_is_no_verdict():
+    assert len(taught([{"question": "Q", "output": "A", "label": n} for n in range(3)])) == 3
 
 
 def test_a_rows_own_variables_reach_the_template(notes):
@@ -240,26 +285,16 @@ def test_a_rows_own_variables_reach_the_template(notes):
     assert prompted(row) == "<user>Q|<assistant><think></think>"
     assert taught([row | {"completion": "A"}]) == ["<user>Q|<assistant><think></think>⟦A|⟧"]
     assert not notes()
-    prompted(row | {"chat_template_kwargs": {"mood": "calm"}})
-    assert "mood" in notes()[0]
+    with pytest.raises(UserError, match="never uses thinking"):
+        prompted(row | {"chat_template_kwargs": {"thinking": False}})
 
 
 @pytest.mark.parametrize("value", [False, 0, 1.5, "text", [TIDE], {"a": 1}])
-def test_a_column_or_a_key_that_nothing_reads_is_named_whatever_its_type(value, capsys):
+def test_metadata_stops_nothing_whatever_its_type(value, capsys):
     row = {"messages": [ASK | {"odd_key": value}, reply("A")], "odd_column": value}
     for read in (lambda: taught([row]), lambda: prompted(row)):
         read()
-        said = capsys.readouterr().out
-        assert "odd_key" in said and "odd_column" in said
-
-
-def test_a_misspelt_role_is_named_since_its_turn_is_not_trained(capsys):
-    misspelt = {"role": "asistant", "content": "A"}
-    row = {"messages": [ASK, misspelt, ASK, reply("B")]}
-    assert taught([row]) == ["<user>Q|<asistant>A|<user>Q|<assistant>⟦B|⟧"]
-    assert "unusual roles: 'asistant'." in capsys.readouterr().out
-    prompted(row)
-    assert "unusual roles: 'asistant'." in capsys.readouterr().out
+        assert "odd_column" in capsys.readouterr().out
 
 
 # ---------------------------------------------------------------------------- a Chat never changes
@@ -301,13 +336,12 @@ def test_a_runs_tools_are_gone_from_the_next_run_on_the_same_model():
 
 # ---------------------------------------------------------------------------- rarer shapes
 
+TEXT = {"type": "text", "text": "A"}
 SHAPES_OF_A_THOUGHT = {
     "beside an empty key": reply("A", reasoning_content="", reasoning="Hm"),
-    "a part beside an empty key": reply([{"type": "thinking", "thinking": "Hm"}, "A"], reasoning=""),
+    "a part beside an empty key": reply([{"type": "thinking", "thinking": "Hm"}, TEXT], reasoning=""),
     "beside a switch": reply("A", thinking=False, reasoning="Hm"),
-    "a part with content": reply([{"type": "reasoning", "content": "Hm"}, "A"]),
-    "a part with a summary": reply([{"type": "reasoning", "summary": [{"text": "Hm"}]}, "A"]),
-    "a list of parts": reply("A", thinking=[{"type": "text", "text": "Hm"}]),
+    "a part with content": reply([{"type": "reasoning", "content": "Hm"}, TEXT]),
 }
 
 
@@ -316,59 +350,21 @@ def test_reasoning_is_trained_wherever_the_message_keeps_it(message):
     assert taught([{"messages": [ASK, message]}]) == ["<user>Q|<assistant>⟦<think>\nHm\n</think>\n\nA|⟧"]
 
 
-@pytest.mark.parametrize("key", ["params", "port"])
-def test_a_call_whose_arguments_have_an_unknown_place_is_refused(key):
-    message = reply("", tool_calls=[{"name": "tide", key: {"port": "East"}}])
-    with pytest.raises(UserError, match=f'the call of tide has "{key}", but no "arguments"'):
-        taught([{"messages": [ASK, message]}])
-
-
-def test_a_call_that_is_bare_json_in_the_text_gets_a_note(notes):
-    taught([{"messages": [ASK, reply(f"<functioncall> {json.dumps(FUNCTION)}")]}])
-    assert "a form that --tools does not run" in notes()[0]
-
-
-def test_a_template_that_forgets_earlier_calls_gets_a_note(notes):
+def test_a_template_that_forgets_earlier_calls_is_refused():
     forgetful = template(call=f"{{% if m is sameas messages[-1] %}}{HERMES}{{% endif %}}")
-    rows = [{"messages": [ASK, calling(), {"role": "tool", "content": "High"}, reply("A")]}]
-    taught(rows)
-    assert notes() == []
-    taught(rows, forgetful)
-    assert "ignores tool calls in earlier turns" in notes()[0]
+    with pytest.raises(UserError, match="drops tool calls"):
+        taught([{"messages": [ASK, calling(), {"role": "tool", "content": "High"}, reply("A")]}], forgetful)
 
 
-def test_a_list_of_replies_trains_its_first_and_says_so(notes):
-    assert taught([{"question": "Q", "output": ["A", "B"]}]) == ["<user>Q|<assistant>⟦A|⟧"]
-    assert "only its first item is trained" in notes()[0]
+def test_a_list_of_replies_is_refused():
+    with pytest.raises(UserError, match=r"row 1 .*output is a list"):
+        taught([{"question": "Q", "output": ["A", "B"]}])
 
 
-def test_a_variable_that_is_only_part_of_a_name_gets_a_note(notes):
-    prompted({"question": "Q", "chat_template_kwargs": {"thinking": False, "enable_thinking": False}})
-    assert notes()[0].endswith("chat_template_kwargs: thinking.")
-    prompted({"question": "Q"}, flags={"chat_template_kwargs": {"thinking": False}})
-    assert notes()[0].endswith(": thinking.")
+def test_a_demonstration_with_half_a_question_is_refused():
+    with pytest.raises(UserError, match=r"row 1 .*context looks like"):
+        taught([{"question": "Q", "context": "Two figs.", "output": "A"}])
 
 
 def test_a_prompt_that_is_json_without_speakers_is_text():
     assert prompted({"prompt": '[{"value": 3}] Add one.'}) == '[{"value": 3}] Add one.'
-
-
-def said_of(row, capsys, **flags):
-    prompted({"answer": "A"} | row, flags=flags)
-    return capsys.readouterr().out
-
-
-def test_what_stands_beside_a_nested_prompt_is_named(capsys):
-    row = {"question": {"stem": "Why?", "choices": ["up", "down"]}}
-    said = said_of(row, capsys, prompt_column="question.stem")
-    assert "--prompt_template '{question.stem} {question.choices:lettered}'" in said
-    said = said_of(row, capsys, prompt_template="{question.stem} {question.choices:lettered}")
-    assert "never sees" not in said
-
-
-def test_options_that_are_records_are_not_lettered_in_silence(capsys):
-    row = {"question": "Why?", "choices": [{"label": "A", "text": "up"}]}
-    said = said_of(row, capsys)
-    assert "never sees" in said
-    assert ":lettered" not in said
-    assert "choices holds a list of records" in said_of(row, capsys, prompt_template="{choices:lettered}")

@@ -14,6 +14,7 @@ from helpers import BOS, END, TEMPLATE, load_data, write_model, write_rows
 
 USER, REPLY = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "7"}
 CHAT = "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
+FOUND = "found {{ messages[0].content }}"
 
 
 def text(data, row=0):
@@ -115,18 +116,18 @@ def test_a_prompt_beyond_the_context_is_refused_by_row():
 @pytest.mark.parametrize(
     "files",
     [
-        {"chat_template.jinja": "found"},
-        {"chat_template.json": {"chat_template": "found"}},
-        {"additional_chat_templates/default.jinja": "found"},
+        {"chat_template.jinja": FOUND},
+        {"chat_template.json": {"chat_template": FOUND}},
+        {"additional_chat_templates/default.jinja": FOUND},
         {
             "tokenizer_config.json": {
-                "chat_template": [{"name": n, "template": t} for n, t in (("x", "no"), ("default", "found"))]
+                "chat_template": [{"name": n, "template": t} for n, t in (("x", "no"), ("default", FOUND))]
             }
         },
     ],
 )
 def test_templates_are_found_wherever_they_are_kept(files):
-    assert text(one(write_model("m", files=files), {"question": "Q"})) == "found"
+    assert text(one(write_model("m", files=files), {"question": "Q"})) == "found Q"
 
 
 def test_template_variables_and_the_sandbox():
@@ -137,6 +138,21 @@ def test_template_variables_and_the_sandbox():
         one(model, {"question": "Q"}, chat_template_kwargs={"temper": 1})
     with pytest.raises(UserError, match=r"chat template failed.*unsafe"):
         one(write_model("n", template="{{ messages.__class__.__mro__ }}"), {"question": "Q"})
+
+
+@pytest.mark.parametrize(
+    "jinja", ["{% set a = namespace(_x=1) %}", "{% set a = namespace() %}{% set a._x = 1 %}"]
+)
+def test_a_namespace_holds_no_private_name(jinja):
+    with pytest.raises(UserError, match="underscore"):
+        one(write_model("m", template=jinja), {"question": "Q"})
+
+
+def test_dict_and_namespace_serve_ordinary_templates():
+    jinja = (
+        "{% set a = namespace(n=1) %}{% set a.n = 2 %}{{ dict(b=a.n).b }}{{ dict.fromkeys('xx') | length }}"
+    )
+    assert text(one(write_model("m", template=jinja + FOUND), {"question": "Q"})) == "21found Q"
 
 
 def test_stop_ids_come_from_the_config_the_tokenizer_and_the_template():

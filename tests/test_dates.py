@@ -2,12 +2,12 @@
 
 import json
 import os
-from datetime import date
+from datetime import date, datetime
 from pathlib import Path
 
 import pytest
 
-from plaingrpo.data import _older_runs, _open_tasks
+from plaingrpo.data import _open_tasks
 from plaingrpo.models import _chat
 
 import helpers
@@ -18,8 +18,7 @@ from helpers import run, write_rows
 def today(monkeypatch):
     def set_day(day):
         fake = type("Fake", (date,), {"today": staticmethod(lambda: date(2025, 3, day))})
-        for module in (_chat, _older_runs):
-            monkeypatch.setattr(module, "date", fake)
+        monkeypatch.setattr(_chat, "date", fake)
 
     return set_day
 
@@ -55,8 +54,10 @@ def test_a_run_that_stored_no_date_keeps_its_prompts_and_its_held_out_rows(dated
         run(dated, max_steps=2, eval_steps=2, output_dir="out")
     config = json.loads((path := Path("out/config.json")).read_text())
     del config["chat_template_date"]
+    config["inputs"]["reading"] = 2
     path.write_text(json.dumps(config))
-    os.utime(path, (1e9, 1e9))
+    noon = datetime(2025, 3, 5, 12).timestamp()
+    os.utime(path, (noon, noon))
     today(20)
     assert held_out(run(dated, max_steps=0)) != held_out(whole)
     run({"output_dir": "out", "resume": True, "max_steps": 4})

@@ -86,7 +86,7 @@ def test_column_flags_count_only_where_they_fit_if_there_is_other_data(model):
         ({"prompt": "Q", "completion": " "}, "no reply to learn from"),
         ({"prompt": "Q", "completion": "A" * 3000}, "3002 tokens do not fit"),
         ({"prompt": "Q", "completion": "\ud800"}, "surrogate"),
-        ({"prompt": "Q", "completion": {"a": 1}}, 'needs a "role"'),
+        ({"prompt": "Q", "completion": {"a": 1}}, "a list or an object"),
     ],
 )
 def test_a_row_that_cannot_be_used_is_named(model, row, cause):
@@ -165,6 +165,6 @@ def test_ranks_share_a_step(shown, samplers):
 
 def test_held_out_prompts_are_not_demonstrated(base, capsys):
     run(base, sft_file=base["train_file"], eval_holdout=2, sft_batch_size=1, max_steps=0, output_dir="out")
-    assert "in 2 demonstrations, so they are left out" in (said := capsys.readouterr().out)
-    assert "--learning_rate is for GRPO's updates" in said
+    assert "Left out 2 rows of the demonstrations" in (said := capsys.readouterr().out)
+    assert "--learning_rate does nothing" in said
     assert len(helpers.lines(Path("out/warm-up.jsonl"))) == 3 * 4

@@ -11,11 +11,11 @@ import pytest
 from plaingrpo import UserError
 from plaingrpo.data import read_rows
 
-from helpers import load_data
+from helpers import load_data, write_rows
 
-ROWS = [{"question": "Café, s'il vous plaît?", "answer": "007"}, {"question": "a\nb", "answer": "1,200"}]
-CSV = 'question,answer\n"Café, s\'il vous plaît?",007\n"a\nb","1,200"\n'
-SEMICOLONS = 'question;answer\nCafé, s\'il vous plaît?;007\n"a\nb";1,200\n'
+ROWS = [{"question": "Café, s'il vous plaît?", "answer": "007"}, {"question": "a\nb", "answer": "12,000,000"}]
+CSV = 'question,answer\n"Café, s\'il vous plaît?",007\n"a\nb","12,000,000"\n'
+SEMICOLONS = 'question;answer\nCafé, s\'il vous plaît?;007\n"a\nb";12,000,000\n'
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 SAVED = {
     "clean.csv": CSV.encode(),
@@ -23,7 +23,6 @@ SAVED = {
     "crlf.csv": CSV.replace("\n", "\r\n").encode(),
     "utf16.csv": CSV.encode("utf-16"),
     "utf16-no-bom.csv": CSV.encode("utf-16-le"),
-    "windows.csv": CSV.encode("cp1252"),
     "semicolons.csv": SEMICOLONS.encode(),
     "excel-hint.csv": f"sep=;\n{SEMICOLONS}".encode(),
     "tabs.tsv": SEMICOLONS.replace(";", "\t").encode(),
@@ -38,7 +37,8 @@ SAVED = {
     "array.json": json.dumps(ROWS).encode(),
     "packed.jsonl.gz": gzip.compress(JSONL.encode()),
     "packed.csv.GZ": gzip.compress(CSV.encode("utf-16")),
-    "wrapped.json": json.dumps({"data": ROWS}).encode(),
+    "joined.csv": CSV.replace("007\n", "007\n\ufeffquestion,answer\n").encode(),
+    "spaced.csv": CSV.replace(",a", ", a").replace('",', '", ').encode(),
 }
 
 
@@ -48,10 +48,8 @@ def test_it_reads_like_the_clean_file(model, name):
     assert load_data(model, name).rows == ROWS
 
 
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-)
-def test_every_encoding_reads_whatever_the_text_is_like(encoding, capsys):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_every_encoding_reads_whatever_the_text_is_like(encoding):
     for text in (
         "é",
         "1",
@@ -69,9 +67,6 @@ def test_every_encoding_reads_whatever_the_text_is_like(encoding, capsys):
                 assert [
                     row["prompt"] for _, row in read_rows(Path("a.csv"), ["prompt"])
                 ] == content.splitlines()[1:]
-                assert ("not Unicode" in capsys.readouterr().out) == (
-                    encoding == "cp1252" and not text.isascii()
-                )
 
 
 @pytest.mark.parametrize("delimiter", ",;\t")
@@ -91,15 +86,22 @@ BROKEN = {
     "comma.csv": (b"question,answer\na,1\nb,1,200\n", "line 3: the header has 2 columns, and this row 3"),
     "short.csv": (b"question,answer\na,1\nb\n", "line 3: the header has 2 columns"),
     "quote.csv": (b'question,answer\na,1\n"b,2\nc,3\n', "line 3: a quote is not closed"),
-    "twice.csv": (b"question,answer,answer\na,1,2\n", "line 1: the column 'answer' appears twice"),
+    "twice.csv": (b"question,answer,answer\na,1,2\n", "'answer' appears twice"),
     "case.csv": (b"question,answer,Answer\na,1,2\n", "differ only in case"),
-    "mixed.csv": ("question\né\n".encode() + b"\xe9\n", "line 3: this is not valid utf-8"),
+    "mixed.csv": ("question\né\n".encode() + b"\xe9\n", "line 3: .*UTF-8"),
+    "western.csv": (CSV.encode("cp1252"), "line 2: .*UTF-8"),
+    "russian.csv": ("question\nСколько?\n".encode("cp1251"), "line 2: .*UTF-8"),
+    "japanese.jsonl": ('{"prompt": "いくつ"}'.encode("shift_jis"), "line 1: .*UTF-8"),
+    "nul.csv": (b"question\nab\0\n", "line 2: a NUL"),
+    "decimal.csv": (b"question;answer\na;4\nb;1,025\n", "line 3: 1,025 is ambiguous"),
+    "price.csv": ("question;answer\na;-12,500 €\n".encode(), "line 2: .* is ambiguous"),
+    "wrapped.json": (json.dumps({"data": ROWS}).encode(), r"\(data\).*--prompt_column"),
     "blank.csv": (b"question,answer\na,1\n,2\n", r"row 2 \(line 3\): the prompt .* is missing or empty"),
     "unnamed.csv": (b"text,label\na,1\n", r"\(text, label\).*--prompt_column"),
     "header.csv": (b"question,answer\n", "holds no rows"),
     "cut.jsonl": (b'{"prompt": "a"}\n{"prompt": "b', "line 2: this is not valid JSON"),
-    "cut.json": (b'[{"prompt": "a"},\n', "cut short"),
-    "twice.jsonl": (b'{"prompt": "a", "prompt": "b"}', "line 1: the key 'prompt' appears twice"),
+    "cut.json": (b'[{"prompt": "a"},\n', "line 1: .*not valid JSON"),
+    "twice.jsonl": (b'{"prompt": "a", "prompt": "b"}', "line 1: .*'prompt' appears twice"),
     "list.jsonl": (b'{"prompt": "a"}\n"b"\n', "line 2: a row must be an object"),
     "role.jsonl": (b'{"prompt": [{"content": "a"}]}', 'row 1 .*needs a "role"'),
     "surrogate.jsonl": (b'{"prompt": "\\ud800"}', "row 1 .*surrogate"),
@@ -107,7 +109,7 @@ BROKEN = {
     "abyss.jsonl": (b'{"prompt": "a", "x": ' + b"[" * 10**6, "line 1: .*deeper than 64"),
     "book.xlsx": (b"PK\x03\x04", "save the data as JSONL"),
     "cut.csv.gz": (gzip.compress(CSV.encode())[:-9], "ended before"),
-    "fake.parquet": (b"PAR1 nothing", "not a readable Parquet file"),
+    "fake.parquet": (b"PAR1 nothing", "not a readable Parquet"),
 }
 
 
@@ -139,3 +141,24 @@ def test_a_folder_from_save_to_disk(model):
     Path("saved/state.json").write_text('{"_data_files": [{"filename": "data-00000-of-00001.arrow"}]}')
     Path("saved/dataset_info.json").write_text('{"features": {}, "splits": {}}')
     assert [problem.row for problem in load_data(model, "saved")] == ROWS
+
+
+@pytest.mark.parametrize(
+    "latex",
+    [r"\frac{1}{2}", r"\boxed{7}", r"2 \times 3", r"\text{cm}", r"a \neq b", r"(1\right)", r"\sqrt{2}"],
+)
+def test_latex_in_json_needs_its_backslash_doubled(model, latex):
+    Path("typed.jsonl").write_text(f'{{"prompt": "a"}}\n{{"prompt": "b", "answer": "{latex}"}}')
+    with pytest.raises(UserError, match=r"line 2: .*backslash"):
+        load_data(model, "typed.jsonl")
+    assert load_data(model, write_rows("right.jsonl", [{"prompt": "b", "answer": latex}])).answers == [latex]
+
+
+@pytest.mark.parametrize("text", ["if x {\n\tto = 1\n\t\to.f()\n}", "a\tthe\nend\r\n\fChapter", "x\nequals"])
+def test_real_control_characters_are_no_latex(model, text):
+    assert load_data(model, write_rows("code.jsonl", [{"prompt": text}])).rows == [{"prompt": text}]
+
+
+def test_a_comma_in_metadata_stops_nothing(model):
+    Path("rows.csv").write_text("question;answer;views\nWhy 1,025?;4;1,025\n")
+    assert load_data(model, "rows.csv").rows == [{"question": "Why 1,025?", "answer": "4", "views": "1,025"}]

@@ -40,7 +40,7 @@ def text(data, row=0):
     [
         ({"question": "Q", "solution": ["It is 7, as in figure 2."], "final_answer": ["7"]}, CHAT),
         ({"question": "Q", "solution": "In 2 steps we come to 7."}, CHAT),
-        ({"prompt": [USER], "reward_model": {"ground_truth": {"target": ["6", "7"]}}}, CHAT),
+        ({"prompt": [USER], "reward_model": {"ground_truth": {"answers": ["6", "7"]}}}, CHAT),
         ({"instruction": "Q", "input": "", "output": "7"}, CHAT),
         ({"instruction": "Add.", "input": "3, 4", "output": "7"}, CHAT.replace("Q", "Add.\n\n3, 4")),
         ({"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "7"}]}, CHAT),
@@ -60,43 +60,98 @@ def test_it_loads_with_no_flags_and_no_note(row, prompt, capsys):
     assert not {"Note:", "WARNING:"} & set(capsys.readouterr().out.split())
 
 
-def test_what_a_template_ignores_is_pointed_out(base, capsys):
-    model = write_model("m", template=TEMPLATE.replace("in messages", "in messages if m.role != 'tool'"))
-    opened(model, [{"prompt": CALL, "tools": TOOLS, "answer": "7"}] * 2)
-    out = capsys.readouterr().out
-    assert [
-        out.count(f"ignores {kind},")
-        for kind in ("tools", "tool calls", "tool messages", "assistant messages")
-    ] == [1, 0, 1, 0]  # we write the calls out
-    rows = write_rows("chats.jsonl", [{"question": "Q"}] * 2)
-    run(base, model=model, train_file=rows, env=lambda *_: CALL[-1], max_turns=2, max_steps=1)
-    assert capsys.readouterr().out.count("ignores tool messages") == 1
+def without(role):
+    return write_model(role, template=TEMPLATE.replace("in messages", f"in messages if m.role != '{role}'"))
 
 
 @pytest.mark.parametrize(
-    ("row", "shown", "right"),
+    ("role", "row", "options", "cause"),
     [
-        ({"question": "Q", "choices": ["nail", "fig"], "answer": 1}, "Q\nA. nail\nB. fig", "B"),
-        ({"question": "Q", "choices": "['nail' 'fig']", "answer": "0"}, "Q\nA. nail\nB. fig", "A"),
-        ({"question": "Q", "choices": ["nail", "fig"], "answer": "fig"}, "Q\nA. nail\nB. fig", "B"),
-        ({"question": "Q", "choices": {"text": ["1", "0"]}, "answerKey": "A"}, "Q\nA. 1\nB. 0", "A"),
-        ({"id": "x1", "body": "Two figs.", "question": "Q", "answer": "2 (figs)"}, "Two figs. Q", "2"),
+        ("tool", {"prompt": CALL}, {}, "drops tool messages"),
+        ("tool", {"prompt": [USER], "tools": TOOLS}, {}, "drops tools"),
+        ("system", {"question": "Q", "system": "S"}, {}, "drops system messages"),
+        ("system", {"question": "Q"}, {"system_prompt": "S"}, "drops system messages"),
     ],
 )
-def test_half_a_question_is_pointed_out_with_a_template_that_works(model, capsys, row, shown, right):
+def test_what_a_template_drops_is_refused(role, row, options, cause):
+    with pytest.raises(UserError, match=f"row 1 .*{cause}"):
+        opened(without(role), [row | {"answer": "7"}], **options)
+
+
+def test_a_template_that_drops_the_environments_reply_is_refused(base):
+    rows = write_rows("chats.jsonl", [{"question": "Q"}] * 2)
+    with pytest.raises(UserError, match="drops tool messages"):
+        run(base, model=without("tool"), train_file=rows, env=lambda *_: CALL[-1], max_turns=2)
+
+
+@pytest.mark.parametrize(
+    ("more", "template", "shown", "right"),
+    [
+        ({"choices": ["nail", "fig"], "answer": 1}, "{choices:lettered}", "A. nail\nB. fig", "B"),
+        ({"Options": "['nail' 'fig']", "answer": "0"}, "{options:lettered}", "A. nail\nB. fig", "A"),
+        ({"choices": ["nail", "fig"], "answer": "fig"}, "{choices:lettered}", "A. nail\nB. fig", "B"),
+        ({"choices": {"text": ["1", "0"]}, "answerKey": "A"}, "{choices.text:lettered}", "A. 1\nB. 0", "A"),
+        ({"A": "nail", "B": "fig", "answer": "B"}, "\n{a} or {b}", "nail or fig", "B"),
+        ({"context": "Two figs.", "answer": "2"}, "\n{context}", "Two figs.", "2"),
+        ({"input": "Two figs.", "answer": "2"}, "\n{input}", "Two figs.", "2"),
+    ],
+)
+def test_half_a_question_is_refused_until_a_template_shows_it(model, more, template, shown, right):
+    rows = [{"question": "Q"} | more]
+    with pytest.raises(UserError, match=f"row 1 .*{next(iter(more))} .*--prompt_template"):
+        opened(model, rows)
+    data = opened(model, rows, prompt_template="{question}" + template)
+    assert text(data) == CHAT.replace("Q", f"Q\n{shown}")
+    assert rewards.answer([f"The answer is {right}.", "C"], data.answers * 2) == [1, 0]
+    assert text(opened(model, rows, prompt_template="{question}")) == CHAT
+
+
+def test_half_a_question_is_known_by_its_answers_whatever_its_name(model):
+    rows = [{"scene": f"Ada keeps {n} goats.", "question": "How many?", "answer": n} for n in (3, 8)]
+    with pytest.raises(UserError, match="scene looks like a part of the question"):
+        opened(model, rows)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "Q", "answer": "So 3 + 4 = 7.\n#### 7", "id": "a 1", "tools": "a saw", "label": False},
+        {"problem": "Q", "solution": "It is $\\boxed{7}$.", "level": "Level 1", "type": "Number Theory"},
+        {
+            "prompt": [USER],
+            "data_source": "openai/gsm8k",
+            "ability": "math",
+            "reward_model": {"style": "rule", "ground_truth": "7"},
+            "extra_info": {"question": "Q", "answer": "It is 7.", "index": 0},
+        },
+        {"prompt": "Two  figs. Q", "context": "Two figs.", "question": "Q", "choices": [], "answer": "7"},
+    ],
+)
+def test_metadata_stops_nothing_and_gets_no_note(model, row, capsys):
     opened(model, [row])
     out = capsys.readouterr().out
-    assert "WARNING: the model never sees" in out
-    _, template = shlex.split(out.strip().splitlines()[-1])
-    data = opened(model, [{name: x for name, x in row.items() if name != "id"}], prompt_template=template)
-    assert text(data) == CHAT.replace("Q", shown) and "WARNING" not in capsys.readouterr().out
-    assert rewards.answer([f"The answer is {right}.", "C"], data.answers * 2) == [1, 0]
+    assert out.count("names these columns") == 1
+    assert "Note:" not in out
 
 
 def test_a_column_that_a_reward_names_is_used(base, capsys):
-    rows = write_rows("rows.jsonl", [{"prompt": "Q", "tests": "assert f()", "hint": "try this"}] * 2)
-    run(base, train_file=rows, reward=lambda tests, **_: [0] * len(tests), max_steps=1)
-    assert "names them:\n  hint\n" in capsys.readouterr().out
+    rows = write_rows("rows.jsonl", [{"prompt": "Q", "context": "assert f()", "hint": "try this"}] * 2)
+    run(base, train_file=rows, reward=lambda context, **_: [0] * len(context), max_steps=1)
+    assert "rows.jsonl: hint." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "gold",
+    [
+        [{"text": "River Elbe", "answer_start": 17}, {"text": "Elbe", "answer_start": 23}],
+        [{"type": "city"}, {"type": "river"}],
+        {"text": ["Elbe"], "answer_start": [23]},
+        [1, [2, 3]],
+    ],
+)
+def test_a_gold_stays_as_it_was_written(model, gold):
+    [problem] = load_data(model, write_rows("rows.jsonl", [{"question": "Q", "answers": gold}]))
+    assert (problem.answer, problem.answer_column) == (gold, "answers")
 
 
 @pytest.mark.parametrize(
@@ -109,22 +164,17 @@ def test_a_column_that_a_reward_names_is_used(base, capsys):
             "row 2: countdown",
         ),
         ([{"q": ["a", "b"], "answer": 2}], {"prompt_template": "{q:lettered}"}, "row 1 .*indices from 0"),
-        ("question;answer\na;3,5\nb;1,250\n", {"name": "a.csv"}, "decimal comma. Then 1,250 is ambiguous"),
+        ([{"q": [{"text": "up"}], "answer": "A"}], {"prompt_template": "{q:lettered}"}, "list of records"),
+        ([{"question": "Q", "history": "He said hi.", "answer": 1}], {}, "row 1 .*history must list"),
+        ([{"prompt": [{"role": "system", "content": "A"}, USER], "system": "B"}], {}, "another system"),
+        ([{"q": {"stem": "Q", "choices": ["up"]}, "answer": 1}], {"prompt_column": "q.stem"}, "q.choices"),
+        ("question;answer\na;3,5\nb;1\n", {"name": "a.csv"}, "decimal comma"),
         ("prompt,answer\n\"[{'role': 'user', 'cont\",1\n", {"name": "a.csv"}, "row 1 .*must be a list"),
     ],
 )
 def test_what_cannot_be_used_is_refused_by_row(model, rows, options, cause):
     with pytest.raises(UserError, match=cause):
         opened(model, rows, **options)
-
-
-def test_the_reward_is_tried_on_the_golds(model, capsys):
-    rows = [{"prompt": "Q", "answer": gold} for gold in ("1", "\\sqrt{2}", "\\sqrt{2}", "Oslo")]
-    opened(model, rows, reward=["numeric"])
-    assert "no reply can be right on 3 rows of rows.jsonl, such as row 2" in capsys.readouterr().out
-    opened(model, rows)
-    out = capsys.readouterr().out
-    assert "--reward math" in out and "no reply" not in out
 
 
 def test_math_is_a_reward_of_a_run(base):
@@ -204,21 +254,26 @@ def test_truncation_keeps_role_markers_that_are_plain_text(turn):
 
 def as_if_old(folder):
     config = json.loads((path := Path(folder, "config.json")).read_text())
-    del config["inputs"]["reading"], config["inputs"]["columns"]
+    config["inputs"]["reading"] = 3
     path.write_text(json.dumps(config))
 
 
-@pytest.mark.slow
-def test_an_old_run_says_when_its_numbers_cannot_be_the_same(base, capsys):
-    run(base, reward=["answer"], output_dir="rewarded")
-    as_if_old("rewarded")
-    run({"output_dir": "rewarded", "resume": True, "max_steps": 4})
-    assert "'answer' was corrected" in capsys.readouterr().out
+def test_an_old_run_goes_on_with_a_note(base, capsys):
+    run(base, output_dir="out", max_steps=1)
+    as_if_old("out")
+    assert len(run({"output_dir": "out", "resume": True, "max_steps": 2}).records()) == 2
+    assert "an older release" in capsys.readouterr().out
 
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("row", "cause"), [({"answer": "4"}, "train_data"), ({"context": "Figs."}, "context")]
+)
+def test_an_old_run_whose_rows_read_otherwise_says_how_to_go_on(base, row, cause):
     rows = write_rows("rows.jsonl", [{"question": "Q", "answer": "2"}] * 2)
     run(base, train_file=rows, output_dir="misread")
     as_if_old("misread")
-    write_rows(rows, [{"question": "Q", "answer": "4"}] * 2)
-    with pytest.raises(UserError, match=r"no longer continue with the same numbers.*has changed") as error:
+    write_rows(rows, [{"question": "Q"} | row] * 2)
+    with pytest.raises(UserError, match=f"misread began under an older release.*{cause}") as error:
         run({"output_dir": "misread", "resume": True, "max_steps": 4})
-    assert helpers.python(*shlex.split(str(error.value).splitlines()[1])[1:]).returncode == 0
+    assert helpers.python(*shlex.split(str(error.value).splitlines()[-1])[1:]).returncode == 0

@@ -83,7 +83,6 @@ def test_choices_in_a_docstring_become_an_enum():
         "drink": {"type": "string", "enum": ["tea (green)", "coffee"], "description": "What to pour"},
         "cups": {"type": "integer", "enum": [1, 2], "description": "How many."},
     }
-    assert "enum" not in str(schema(pour, reads_choices=False))  # as an older run's prompts have it
     with pytest.raises(UserError, match="choices for drink of vague in JSON"):
         schema(vague)
 
@@ -121,7 +120,7 @@ def test_each_call_gets_a_result_or_an_error(text, results):
 @pytest.mark.parametrize(
     ("old", "new", "fault"),
     [
-        ("{% if tools %}", "{% if false %}", "does not show tools"),
+        ("{% if tools %}", "{% if false %}", "drops tools"),
         ("call.function | tojson", "call.function.name", "does not write calls as"),
         ("in messages %}", "in messages if message.role != 'tool' %}", "drops tool messages"),
     ],

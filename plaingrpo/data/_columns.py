@@ -45,16 +45,12 @@ def template_fields(template: str | None) -> list[str]:
     return [field["name"] for field in FIELD.finditer(template or "") if field["name"]]
 
 
-def head_of(path: str) -> str:
-    return path.partition(".")[0]
-
-
 def names_in(paths: Iterable[str | None]) -> set[str]:
     """The folded names of the columns that these paths may begin in. A name itself may hold a dot."""
     names = set()
     for path in paths:
         if path:
-            names |= {fold(path), fold(head_of(path))}
+            names |= {fold(path), fold(path.partition(".")[0])}
     return names
 
 
@@ -62,11 +58,6 @@ def lower_case_names(cfg: Config) -> set[str]:
     return names_in(
         [*_LOWER_CASE, cfg.prompt_column, cfg.answer_column, *template_fields(cfg.prompt_template)]
     )
-
-
-def header_names(cfg: Config) -> set[str]:
-    """Those by which a CSV's header is told from a title above it."""
-    return lower_case_names(cfg) | names_in([*PROMPTS, *ANSWERS])
 
 
 def lookup(value: Any, path: str | None) -> Any:
@@ -87,47 +78,41 @@ def lookup(value: Any, path: str | None) -> Any:
     return members.get(fold(path))
 
 
-class Chooser:
-    """Picks columns by name, among those that have a value in some row."""
+def choose_columns(rows: list[Row], cfg: Config, prompts: list[str], answers: list[str]) -> Columns:
+    """Pick columns by name, among those that have a value in some row. The usual names come best first."""
+    names = dict.fromkeys(name for row in rows for name in row)
+    folded = set(map(fold, names))
+    listing = excerpt(", ".join(names), 300)
 
-    def __init__(self, rows: list[Row], names: list[str]) -> None:
-        self._rows = rows
-        self._listing = excerpt(", ".join(names), 300)
-        self._folded = {fold(name) for name in names}
-
-    def first(self, paths: Iterable[str]) -> str | None:
+    def first(paths: Iterable[str]) -> str | None:
         for path in paths:
-            if names_in([path]) & self._folded and any(lookup(row, path) is not None for row in self._rows):
+            if names_in([path]) & folded and any(lookup(row, path) is not None for row in rows):
                 return path
         return None
 
-    def given_or_first(self, given: str | None, usual: Iterable[str]) -> str | None:
-        if given and not self.first([given]):
-            raise UserError(f"it has no column {given!r}. Its columns are {self._listing}.")
-        return given or self.first(usual)
-
-    def choose(self, cfg: Config, prompts: list[str], answers: list[str]) -> Columns:
-        """`prompts` and `answers` are the usual names, best first."""
-        prompt = None if cfg.prompt_template else self.given_or_first(cfg.prompt_column, prompts)
-        answer = self.given_or_first(cfg.answer_column, [path for path in answers if path != prompt])
-        if prompt is None and not cfg.prompt_template:
-            raise UserError(
-                f"none of its columns ({self._listing}) is named {', '.join(prompts)}. Name the prompt with "
-                '--prompt_column, or build one with --prompt_template "... {column} ...".'
-            )
-        taken = names_in([prompt, answer, *template_fields(cfg.prompt_template)])
-
-        def free(*names: str) -> str | None:
-            return self.first(name for name in names if name not in taken)
-
-        is_alpaca = prompt == "instruction" and cfg.prompt_column != "instruction"
-        return Columns(
-            prompt=prompt,
-            answer=answer,
-            images=self.first(["images", "image"]),
-            input=self.first(["input"]) if is_alpaca else None,
-            system=free("system", "system_prompt"),
-            history=free("history"),
-            tools=self.first(["tools"]),
-            variables=free("chat_template_kwargs"),
+    for given in (cfg.prompt_column, cfg.answer_column):
+        if given and not first([given]):
+            raise UserError(f"it has no column {given!r}. Its columns are {listing}.")
+    prompt = None if cfg.prompt_template else cfg.prompt_column or first(prompts)
+    if prompt is None and not cfg.prompt_template:
+        raise UserError(
+            f"none of its columns ({listing}) is named {', '.join(prompts)}. Name the prompt with "
+            '--prompt_column, or build one with --prompt_template "... {column} ...".'
         )
+    answer = cfg.answer_column or first(path for path in answers if path != prompt)
+    taken = names_in([prompt, answer, *template_fields(cfg.prompt_template)])
+
+    def free(*names: str) -> str | None:
+        return first(name for name in names if name not in taken)
+
+    is_alpaca = prompt == "instruction" and cfg.prompt_column != "instruction"
+    return Columns(
+        prompt=prompt,
+        answer=answer,
+        images=first(["images", "image"]),
+        input=first(["input"]) if is_alpaca else None,
+        system=free("system", "system_prompt"),
+        history=free("history"),
+        tools=first(["tools"]),
+        variables=free("chat_template_kwargs"),
+    )

@@ -1,70 +1,70 @@
-"""Resuming a run that an older release began: it may have stored no date, and some rewards have changed."""
+"""Resuming a run that an older release began.
 
-import json
+Rows are always read by today's code, from the columns that the run chose. Where that gives other tokens than
+the run began with, its digest of the data differs, and the resume is refused.
+"""
+
 import shlex
-from collections.abc import Iterable
-from datetime import date, timedelta
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from plaingrpo import UserError, rewards
+from plaingrpo import UserError
+from plaingrpo.config import Config
 from plaingrpo.console import warn
-from plaingrpo.data._functions import Function
-from plaingrpo.models import Chat
+from plaingrpo.data._columns import PROMPTS, Columns, choose_columns
+from plaingrpo.data._data import Data
+from plaingrpo.data._rows import Row
 
-_CORRECTED_IN_3 = (rewards.answer, rewards.numeric, rewards.numeric_and_finished, rewards.math, rewards.exact)
-_DAYS_BACK = 3660
+READING = 4  # in config.json. It rises when a correction changes what a stored run would compute.
+# Runs before this reading stored no date for the chat template, held rows out by their ids, and wrote the
+# calls in demonstrations in another way.
+THIRD_READING = 3
 
-
-def possible_dates(folder: Path, chat: Chat) -> list[date]:
-    """The day when the run was last opened, then each other date that its first prompt could hold."""
-    forms: dict[str, str] = {}  # its keys are the forms in which the template asks for the date
-    asking = chat.template.with_variables({"strftime_now": lambda form: forms.setdefault(form, "")})
-    asking.prompt_text([{"role": "user", "content": "Hi"}])
-    try:
-        with (folder / "rollouts.jsonl").open() as file:
-            prompt = json.loads(file.readline())["prompt"]
-    except (OSError, ValueError):
-        prompt = ""
-
-    by_spelling = {}  # days that are written alike give the same prompts
-    tomorrow = date.today() + timedelta(1)  # in another time zone
-    for days_ago in reversed(range(_DAYS_BACK + 2)):
-        day = tomorrow - timedelta(days_ago)
-        by_spelling[tuple(day.strftime(form) for form in forms)] = day
-    in_prompt = [day for spelling, day in by_spelling.items() if all(text in prompt for text in spelling)]
-    last_opened = date.fromtimestamp((folder / "config.json").stat().st_mtime)
-    return list(dict.fromkeys([last_opened, *in_prompt, date.today()]))
+_FIRST_PROMPTS = ["prompt", "question", "problem", "messages"]
+_FIRST_ANSWERS = (
+    "answer reward_model.ground_truth reward_spec.ground_truth ground_truth solution completion target"
+).split()
 
 
-def cannot_continue(folder: Path, why: str) -> UserError:
-    command = shlex.join(["python", "-m", "plaingrpo.export", str(folder), "FOLDER"])
-    return UserError(
-        f"this run began under an older release, and can no longer continue with the same numbers: {why}. "
-        f"Its logs and checkpoints still open. Start a new run with --model FOLDER, after\n  {command}"
-    )
-
-
-def note_corrected_rewards(
-    reading: int, functions: Iterable[Function], chat: Chat, has_episodes: bool
-) -> None:
-    """Unlike its data, a run's rewards are those of today."""
-    corrected: list[Function] = list(_CORRECTED_IN_3)
-    if has_episodes:
-        corrected.append(rewards.overlong)
+def columns_under(reading: int, rows: list[Row], cfg: Config, answers: list[str]) -> Columns:
+    """The columns that this reading chooses. Runs of the first two did not store theirs."""
     if reading == 1:
-        corrected.append(rewards.countdown)
-    functions = list(functions)
-    changes = [
-        f"the reward {function.__name__!r} was corrected" for function in functions if function in corrected
-    ]
-    if functions and has_episodes:
-        changes.append(
-            "rewards have come to see an episode's calls and results as TRL and verl hand them over"
-        )
-    if functions and reading == 1 and chat.tokenizer.hidden != chat.tokenizer.special:
-        changes.append("rewards have come to see tags such as <think>")
-    if changes:
-        warn(
-            f"since this run began, {', and '.join(changes)}. Wherever the old score was wrong, the run can "
-            "no longer continue with the same numbers. It goes on with the right scores."
-        )
+        columns = choose_columns(rows, cfg, _FIRST_PROMPTS, _FIRST_ANSWERS)
+        return Columns(columns.prompt, columns.answer, columns.images)
+    columns = choose_columns(rows, cfg, PROMPTS, answers)
+    return replace(columns, system=None, history=None, variables=None) if reading == 2 else columns
+
+
+def check_digests(stored: dict[str, Any], train: Data, held: list[Data], sft_digest: str | None) -> None:
+    """`stored` holds the run's inputs, from its config.json."""
+    digests = {
+        "train_data": train.fingerprint(),
+        "eval_data": " ".join(data.fingerprint() for data in held) or None,
+        "sft_data": sft_digest,
+    }
+    for name, digest in digests.items():
+        if digest != stored.get(name):
+            raise UserError(
+                f"its {name} has changed since, or else that release misread the rows, or trained on "
+                "questions that are evaluated."
+            )
+    warn("an older release began this run. It goes on with today's built-in rewards, which have corrections.")
+
+
+@contextmanager
+def resuming(folder: Path, reading: int) -> Iterator[None]:
+    """Where the data of an older run is refused inside this block, say how to go on."""
+    try:
+        yield
+    except UserError as error:
+        if reading == READING:
+            raise
+        command = shlex.join(["python", "-m", "plaingrpo.export", str(folder), "FOLDER"])
+        raise UserError(
+            f"{folder} began under an older release, and cannot be resumed: {error}\n"
+            "Its logs and checkpoints still open. To go on from its checkpoint, start a new run with "
+            f"--model FOLDER, after\n  {command}"
+        ) from error

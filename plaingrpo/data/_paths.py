@@ -112,13 +112,9 @@ def _files_of_folder(name: str, folder: Path) -> list[Path]:
     splits = {split for shard in shards for split in _splits_in(shard, folder)}
     for kinds in (splits, set(map(suffix_of, shards))):
         if len(kinds) > 1:
-            own_folders = sorted(split for split in splits if (folder / split).is_dir())
-            example = "train*"
-            if own_folders:
-                example = "train" if "train" in own_folders else own_folders[0]
             raise UserError(
-                f"{name} holds {' and '.join(sorted(kinds))} files. Name those that you mean, as in "
-                f"'{name.rstrip('/')}/{example}'."
+                f"{name} holds {' and '.join(sorted(kinds))} files. Name those that you mean with a glob, or "
+                f"a split as in '{name}#/train'."
             )
     return shards
 

@@ -45,23 +45,27 @@ class PromptTemplate:
         if self._has_indices and float(answer) < len(options):
             return ascii_uppercase[int(float(answer))]
         letters = [letter for letter, text in options.items() if text.strip() == str(answer).strip()]
-        if self._has_indices or not letters:
+        if self._has_indices or len(letters) != 1:
             raise UserError(
-                f"the answer {excerpt(repr(answer))} picks none of the {len(options)} options. Give all "
-                "answers as letters, as indices from 0, or as the options' text. For numbers, use letters."
+                f"the answer {excerpt(repr(answer))} picks no single one of the options. Give all answers as "
+                "letters, as indices from 0, or as the options' text. For numbers, use letters."
             )
-        return letters
+        return letters[0]
 
 
 def _value(row: Row, field: re.Match[str]) -> Any:
     value = lookup(row, field["name"])
+    if field["lettered"]:
+        value = unpacked(value)
     if value is None:
         raise UserError(f"--prompt_template needs {field[0].strip()}, which this row lacks. A brace is {{{{.")
+    if isinstance(value, list) and any(isinstance(member, dict) for member in value):
+        raise UserError(f"{field[0].strip()} is a list of records, which a prompt cannot show. Make it text.")
     return value
 
 
 def _options(row: Row, field: re.Match[str]) -> dict[str, str]:
-    options = unpacked(_value(row, field))
+    options = _value(row, field)
     if not isinstance(options, list) or not 0 < len(options) <= len(ascii_uppercase):
         raise UserError(f"{field[0].strip()} needs a list of 1 to 26 options, not {excerpt(repr(options))}")
     return {letter: str(option) for letter, option in zip(ascii_uppercase, options, strict=False)}

@@ -2,15 +2,17 @@
 
 import hashlib
 from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from plaingrpo import UserError
 from plaingrpo.collate import Completion, Rollout
 from plaingrpo.config import Config
-from plaingrpo.console import count, excerpt, say, warn
+from plaingrpo.console import count, excerpt, say
 from plaingrpo.data._data import Data, Problem
 from plaingrpo.data._files import read_rows
+from plaingrpo.data._held_out import HeldOut
 from plaingrpo.data._loader import Loader
 from plaingrpo.data._rows import Row
 from plaingrpo.data._scoring import LARGEST
@@ -52,30 +54,45 @@ def weighs_again(cfg: Config) -> bool:
     return cfg.multi_objective_aggregation == "normalize_then_sum"
 
 
-def read_replay(path: Path, loader: Loader) -> Replay:
-    replay = Replay(str(path), loader.chat)
-    other_modes = set()
+def read_replay(path: Path, loader: Loader, held_out: HeldOut) -> Replay:
+    chat = loader.chat
+    replay = Replay(str(path), chat)
+    of_other_modes = 0
+    evaluated = 0
     for number, line in read_rows(path, ()):
-        mode = line.get("mode")
-        if mode == "eval":
+        if line.get("mode") not in (None, "train"):
+            of_other_modes += 1
             continue
-        if mode not in (None, "train"):
-            other_modes.add(repr(mode))
         try:
-            replay.groups.append(_group(line, len(replay), loader.chat, loader.cfg))
-            pictures = loader.chat.pictures(line.get("images", []), path.parent)
+            group = _group(line, len(replay), chat, loader.cfg)
+            pictures = chat.pictures(line.get("images", []), path.parent)
             replay.epoch_size = int(line.get("epoch_size", replay.epoch_size))
         except (ValueError, KeyError, TypeError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise UserError(f"{path}, line {number}: this is not a group to replay: {cause}") from error
-        replay.problems.append(Problem(line["prompt_ids"], pictures=pictures, number=len(replay) + 1))
+        ids = line["prompt_ids"]
+        asked = _asked(ids, chat) if held_out.prompts else []  # only an evaluation needs a tokenizer
+        problem = Problem(ids, pictures=pictures, asked=asked, number=len(replay) + 1)
+        if problem in held_out:
+            evaluated += 1
+        else:
+            replay.problems.append(problem)
+            replay.groups.append(group)
+    left_out = f"{of_other_modes:,} whose mode is not train, and {evaluated:,} whose question is evaluated"
     if not replay:
-        raise UserError(f"{path} holds no training groups")
-    if other_modes:
-        modes = excerpt(", ".join(sorted(other_modes)))
-        warn(f"the groups of {path} with the mode {modes} are trained on. Only 'eval' is left out.")
-    say(f"Replaying {count(len(replay), 'group')} from {path}.")
+        raise UserError(f"{path} holds no training groups. It has {left_out}.")
+    say(f"Replaying {count(len(replay), 'group')} from {path}. Left out: {left_out}.")
     return replay
+
+
+def _asked(ids: list[int], chat: Chat) -> list[str]:
+    """The texts between special tokens, with and without a first line that may only name the role."""
+    texts = []
+    for is_marker, tokens in groupby(ids, chat.tokenizer.markers.__contains__):
+        if not is_marker:
+            text = chat.decode(list(tokens))
+            texts += [text, text.partition("\n")[2]]
+    return texts
 
 
 def _group(line: Row, row: int, chat: Chat, cfg: Config) -> list[Rollout]:

@@ -1,19 +1,19 @@
-"""A conversation as the text to train on: each reply as the model would have to write it, and checked."""
+"""A conversation as the text to train on: each reply as the model would have to write it."""
 
 import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import pairwise
 from typing import NamedTuple
 
 from plaingrpo import UserError
-from plaingrpo.data._tool_calls import as_message
+from plaingrpo.console import excerpt
 from plaingrpo.models import (
     MARK,
     Message,
     Messages,
     Template,
-    calls_as_text,
     text_of,
     with_calls_in_text,
     with_text,
@@ -22,29 +22,14 @@ from plaingrpo.models import (
 _OPEN = "<think>"
 _CLOSE = "</think>"
 _HELLO = {"role": "user", "content": "Hi"}
-_EMPTY_THOUGHT = re.compile(r"\s*<think>\s*</think>\s*")
-_BARE_CALL = re.compile(r"""\{\s*"name":\s*"[^"]+",\s*"(?:arguments|parameters)":""")
-
-# Each goes on from "in 3 demonstrations of FILE, such as row 2, ".
-_LOST_TEXT = "the chat template drops some of a reply's text"
-_LOST_THOUGHT = "the chat template drops a reply's reasoning"
-_LOST_CALL = "the chat template drops a tool call"
-_ODD_THOUGHT = "a thought does not open once and close once, if the prompt's own <think> tags are counted"
-_ODD_CALL = (
-    'a tool call is trained in a form that --tools does not run. It runs <tool_call>{"name": ..., '
-    '"arguments": {...}}</tool_call>'
-)
+_THINK_TAGS = re.compile("</?think>")
+_EMPTY_THOUGHT = re.compile(r"\A\s*<think>\s*</think>\s*")
+_TAG = re.compile(r"<[^\s<>/]+>|\[[^\s\[\]/]+\]")  # one that opens, such as <think> or [THINK]
 
 
 class Piece(NamedTuple):
     text: str
     is_trained: bool
-
-
-class _Turn(NamedTuple):
-    prompt: str  # all that the model has seen when the reply begins
-    reply: str
-    doubts: list[str]
 
 
 class Conversation:
@@ -54,7 +39,6 @@ class Conversation:
     def __init__(
         self, template: Template, messages: Messages, trained: list[int], is_prefilled: bool
     ) -> None:
-        self.doubts: set[str] = set()  # where the trained text is not what the file said
         self._template = template
         self._messages = [self._with_thought_shown(message) for message in messages]
         self._trained = trained
@@ -74,14 +58,13 @@ class Conversation:
         pieces: list[Piece] = []
         so_far = ""
         for n in self._trained:
-            turn = self._turn(self._messages[:n], n)
-            self.doubts.update(turn.doubts)
-            if not turn.prompt.startswith(so_far):
+            prompt, reply = self._turn(self._messages[:n], n)
+            if not prompt.startswith(so_far):
                 yield pieces
                 pieces = []
                 so_far = ""
-            pieces += [Piece(turn.prompt.removeprefix(so_far), False), Piece(turn.reply, True)]
-            so_far = turn.prompt + turn.reply
+            pieces += [Piece(prompt.removeprefix(so_far), False), Piece(reply, True)]
+            so_far = prompt + reply
         yield pieces
 
     def _in_one_pass(self) -> list[Piece] | None:
@@ -92,61 +75,42 @@ class Conversation:
         """
         messages = self._messages
         first = self._trained[0]
-        turn = self._turn(messages[:first], first)
-        start = turn.prompt + turn.reply
-        pieces = [Piece(turn.prompt, False), Piece(turn.reply, True)]
-        doubts = set(turn.doubts)
-        for previous, n in zip(self._trained, self._trained[1:], strict=False):
-            turn = self._turn(messages[: first + 1] + messages[previous + 1 : n], n)
-            if not turn.prompt.startswith(start):
+        prompt, reply = self._turn(messages[:first], first)
+        start = prompt + reply
+        pieces = [Piece(prompt, False), Piece(reply, True)]
+        for previous, n in pairwise(self._trained):
+            prompt, reply = self._turn(messages[: first + 1] + messages[previous + 1 : n], n)
+            if not prompt.startswith(start):
                 return None
-            pieces += [Piece(turn.prompt.removeprefix(start), False), Piece(turn.reply, True)]
-            doubts.update(turn.doubts)
+            pieces += [Piece(prompt.removeprefix(start), False), Piece(reply, True)]
         whole = self._template.chat_text(messages[: self._trained[-1] + 1], opening=False)
-        if whole != "".join(piece.text for piece in pieces):
-            return None
-        self.doubts |= doubts
-        return pieces
+        return pieces if whole == "".join(piece.text for piece in pieces) else None
 
-    def _turn(self, history: Messages, n: int) -> _Turn:
-        """Reply n after this history: as the template writes it, unless we can write it with fewer doubts."""
+    def _turn(self, history: Messages, n: int) -> tuple[str, str]:
+        """All that the model has seen when reply n begins after this history, and that reply.
+
+        The reply is as the template writes it, unless the template loses some of it.
+        """
         template = self._template
         message = self._messages[n]
-        replies = []
         if n == self._prefilled:
             prompt = template.prompt_text(history)
-            begun = text_of(history[-1]["content"]) or ""
+            begun = text_of(history[-1]["content"])
         else:
             prompt = template.chat_text(history, opening=True)
             closed = template.chat_text(history, opening=False)
             begun = prompt.removeprefix(os.path.commonprefix([prompt, closed]))
             whole = template.chat_text([*history, message], opening=False)
             if whole.startswith(prompt):
-                replies.append(whole.removeprefix(prompt))
-        if not replies or _read_back(begun, replies[0], message):
-            replies.append(self._write_reply(begun, message))
-        turns = [_Turn(prompt, reply, _read_back(begun, reply, message)) for reply in replies]
-        return min(turns, key=lambda turn: len(turn.doubts))
-
-    def _write_reply(self, begun: str, message: Message) -> str:
-        """The thought, the text, the calls and the end of the turn. `begun` is what the prompt has of it."""
+                with suppress(UserError):
+                    return prompt, _read_back(begun, whole.removeprefix(prompt), message)
         text = _fitted(begun, _with_thought(message))
-        ending = self._ending(message.get("tool_calls", []))
-        return text + (ending.lstrip("\n") if not text.strip() or text.endswith("\n") else ending)
-
-    def _ending(self, calls: list[Message]) -> str:
-        """What follows a reply's text: its calls, in the template's own form if it has one, and the end."""
-        plain = {"role": "assistant", "content": MARK}
-        opening, _, end = self._template.render([_HELLO, plain], opening=False).partition(MARK)
-        if not calls:
-            return end
-        written = self._template.render([_HELLO, plain | {"tool_calls": calls}], opening=False)
-        if MARK in written:
-            ending = written.partition(MARK)[2]
-        else:  # this template drops the text of a turn that calls
-            ending = "\n" + written.removeprefix(opening) if written.startswith(opening) else ""
-        has_all = all(call["function"]["name"] in ending for call in calls)
-        return ending if has_all else f"\n{calls_as_text(calls)}{end}"
+        # The template writes the calls and the end of the turn, behind a mark that stands for the text.
+        marked = {key: message[key] for key in message.keys() & {"role", "tool_calls"}} | {"content": MARK}
+        ending = template.render([_HELLO, marked], opening=False).partition(MARK)[2]
+        if not text.strip() or text.endswith("\n"):
+            ending = ending.lstrip("\n")
+        return prompt, _read_back(begun, text + ending, message)
 
     def _with_thought_shown(self, message: Message) -> Message:
         """If the template has no place for reasoning, it goes in front of the text."""
@@ -160,62 +124,51 @@ class Conversation:
         return with_text(message, text)
 
 
-def plain_reply(prompt: str, message: Message) -> tuple[str, list[str]]:
-    """The text that follows a prompt without a chat template, and the doubts about it."""
+def plain_reply(prompt: str, message: Message) -> str:
+    """The text that follows a prompt without a chat template."""
     reply = _with_thought(with_calls_in_text(message))
-    begun = ""  # tags further up in such a prompt are instructions or examples
-    if prompt.rstrip().endswith(_OPEN):
-        begun = prompt[prompt.rindex(_OPEN) :]
-        reply = _fitted(begun, reply)
-    return reply, _read_back(begun, reply, message)
+    tag = _tag_at_end(prompt)  # tags further up in such a prompt are instructions or examples
+    return _fitted(prompt[prompt.rindex(tag) :], reply) if tag else reply
+
+
+def _tag_at_end(text: str) -> str:
+    tags = _TAG.findall(text)
+    return tags[-1] if tags and text.rstrip().endswith(tags[-1]) else ""
 
 
 def _fitted(begun: str, text: str) -> str:
-    """A reply's text, changed so that its thought opens once and closes, behind what the prompt has begun."""
-    if begun.rstrip().endswith(_OPEN):  # the prompt has opened the thought
-        if text.lstrip().startswith(_OPEN):
-            text = text.lstrip().removeprefix(_OPEN)
-            return text.removeprefix("\n") if begun.endswith("\n") else text
-        return text if _CLOSE in text else f"\n{_CLOSE}\n\n{text}"
-    if _CLOSE in begun:  # it has turned thinking off
-        empty = _EMPTY_THOUGHT.match(text)
-        return text[empty.end() :] if empty else text
+    """A reply's text behind what the prompt has begun of it: no tag opens twice, and a thought closes."""
+    tag = _tag_at_end(begun)
+    if tag and text.lstrip().startswith(tag):
+        text = text.lstrip().removeprefix(tag)
+        return text.removeprefix("\n") if begun.endswith("\n") else text
+    if tag == _OPEN and _CLOSE not in text:
+        return f"\n{_CLOSE}\n\n{text}"
+    if _CLOSE in begun:  # the prompt has turned thinking off
+        return _EMPTY_THOUGHT.sub("", text)
     if _CLOSE in text and _OPEN not in begun + text:  # it was sampled behind a prompt that opened it
         return f"{_OPEN}\n{text}"
     return text
 
 
 def _with_thought(message: Message) -> str:
-    text: str = text_of(message["content"]) or ""
-    thought = _reasoning(message)
+    text = text_of(message["content"])
+    thought = message.get("reasoning_content", "").strip().removeprefix(_OPEN).removesuffix(_CLOSE).strip()
     if not thought or (_CLOSE in text and thought in text):
         return text
     return f"{_OPEN}\n{thought}\n{_CLOSE}\n\n{text}"
 
 
-def _reasoning(message: Message) -> str:
-    reasoning = str(message.get("reasoning_content") or "").strip()
-    return reasoning.removeprefix(_OPEN).removesuffix(_CLOSE).strip()
-
-
-def _read_back(begun: str, reply: str, message: Message) -> list[str]:
-    """Where the trained `reply` differs from what the message says."""
-    thought, _, text = (text_of(message["content"]) or "").rpartition(_CLOSE)
-    thoughts = [thought.strip().removeprefix(_OPEN).strip(), _reasoning(message)]
-    calls = [call["function"] for call in message.get("tool_calls", [])]
-    doubts = []
-    if text.strip().removeprefix(_OPEN).strip() not in reply:
-        doubts.append(_LOST_TEXT)
-    if not all(thought in reply for thought in thoughts):
-        doubts.append(_LOST_THOUGHT)
-    if re.findall(f"{_OPEN}|{_CLOSE}", begun + reply) not in ([], [_OPEN, _CLOSE]):
-        doubts.append(_ODD_THOUGHT)
-    if not all(call["name"] in reply for call in calls):
-        doubts.append(_LOST_CALL)
-
-    found = [call["function"] for call in as_message(reply).get("tool_calls", [])]
-    calls_in_text = text.count("<tool_call>")
-    has_bare_call = not calls_in_text and _BARE_CALL.search(text)
-    if has_bare_call or len(found) < calls_in_text or found[calls_in_text:] != calls:
-        doubts.append(_ODD_CALL)
-    return doubts
+def _read_back(begun: str, reply: str, message: Message) -> str:
+    """The `reply`, if behind `begun` it says all that the message says, and opens each tag once."""
+    written = _with_thought(message)
+    names = [call["function"]["name"] for call in message.get("tool_calls", [])]
+    for piece in [*_THINK_TAGS.split(written), *names]:
+        if piece.strip().removeprefix(_tag_at_end(begun)).strip() not in reply:
+            raise UserError(f"the chat template drops {excerpt(repr(piece))}. See --chat_template_path.")
+    for tag in _TAG.findall(begun):
+        if tag in written and tag in reply:
+            raise UserError(f"the prompt has opened {tag} already, and the reply opens it again. Keep one.")
+    if _THINK_TAGS.findall(begun + reply) not in ([], [_OPEN, _CLOSE]):
+        raise UserError(f"a reply's thought must open once and close once, as in {_OPEN}...{_CLOSE}")
+    return reply

@@ -4,12 +4,14 @@ import ast
 import json
 import re
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 # A string or the end of a dict, and then any space that stands where a comma should.
 _ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\})(\s+(?=['"{]))?""")
 
 
+@lru_cache(maxsize=1024)  # each row repeats the same few names
 def fold(name: str) -> str:
     """The spelling under which two keys or column names are the same."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())

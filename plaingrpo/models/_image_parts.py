@@ -13,10 +13,9 @@ def _parts(content: Any, reads_marks: bool) -> Iterator[dict[str, Any]]:
     if isinstance(content, str):
         content = [{"type": "text", "text": content}]
     for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind in ("image", "image_url"):
+        if part["type"] != "text":
             yield part
-        elif kind == "text" and isinstance(part.get("text"), str):
+        elif isinstance(part["text"], str):
             pieces = part["text"].split("<image>") if reads_marks else [part["text"]]
             for n, piece in enumerate(pieces):
                 if n:
@@ -24,7 +23,7 @@ def _parts(content: Any, reads_marks: bool) -> Iterator[dict[str, Any]]:
                 if piece:
                     yield {"type": "text", "text": piece}
         else:
-            raise UserError(f"a content part must be text or an image, but one is {excerpt(repr(part))}")
+            raise UserError(f"a text part must hold text, but one is {excerpt(repr(part))}")
 
 
 def _image_for(part: dict[str, Any], waiting: list[Any]) -> Any:
@@ -60,5 +59,5 @@ def place_images(messages: Messages, listed: list[Any]) -> tuple[Messages, list[
         users[0]["content"][:0] = [{"type": "image"} for _ in waiting]  # as in TRL: before the first question
         images = waiting
     if not images:
-        placed = [message | {"content": text_of(message["content"]) or ""} for message in placed]
+        placed = [message | {"content": text_of(message["content"])} for message in placed]
     return placed, images

@@ -1,66 +1,43 @@
-"""A chat template can drop a whole kind of message without any error. This finds out, and says so."""
+"""A chat template can drop a whole kind of message without any error. This finds out, and refuses."""
 
-from collections.abc import Collection, Iterator
-from contextlib import suppress
+import re
 
 from plaingrpo import UserError
-from plaingrpo.console import warn
 from plaingrpo.models._messages import Message, Messages, text_of, with_text
-from plaingrpo.models._template import Template, after_any_reply
+from plaingrpo.models._template import Template
 
 _OTHER_TEXT = "PLAINGRPO0OTHER"
-
-
-def _kinds(message: Message, is_first: bool) -> Iterator[tuple[str, Message]]:
-    """Each kind of thing that the message holds, and the message with that thing changed."""
-    role = message["role"]
-    if message.get("tool_calls"):
-        yield "tool calls", message | {"tool_calls": []}
-    if not text_of(message["content"]):
-        return
-    if message.get("tool_calls"):
-        kind = "texts that come with a call"
-    elif role == "system" and not is_first:
-        kind = "system messages inside a chat"
-    else:
-        kind = f"{role} messages"
-    yield kind, with_text(message, _OTHER_TEXT)
+_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class Omissions:
-    """Each kind is tried once in a run, where it first occurs: does the text change if it changes?"""
+    """Each kind of thing is tried once, where it first occurs: does the text change if it changes?"""
 
     def __init__(self) -> None:
         self._tried: set[str] = set()
 
-    def check(self, template: Template, messages: Messages, trained: Collection[int] = ()) -> None:
-        """The replies at the places in `trained` are left to the demonstrations' own check.
-
-        That one cannot see whether their calls are still there when a later reply is written.
-        """
+    def check(self, template: Template, messages: Messages) -> None:
         if template.tools and "tools" not in self._tried:
-            self._compare("tools", template, messages, template.with_tools(None), messages)
-        last_trained = max(trained, default=0)
+            self._compare("tools", template.attempt(messages), template.with_tools(None).attempt(messages))
         for n, message in enumerate(messages):
-            if n not in trained:
-                changes = list(_kinds(message, is_first=n == 0))
-            elif message.get("tool_calls") and n < last_trained:
-                changes = [("tool calls in earlier turns", message | {"tool_calls": []})]
-            else:
-                changes = []
-            for kind, change in changes:
-                if kind not in self._tried:
-                    changed = [*messages[:n], change, *messages[n + 1 :]]
-                    self._compare(kind, template, messages, template, changed)
+            role = message["role"]
+            if role not in _USUAL_ROLES and role not in re.split("['\"]", template.text or ""):
+                raise UserError(f"the chat template knows no role {role!r}. Use {', '.join(_USUAL_ROLES)}.")
+            kind = "system messages inside a chat" if n and role == "system" else f"{role} messages"
+            changes: dict[str, Message] = {}
+            if message.get("tool_calls"):
+                kind = "texts that come with a call"
+                changes["tool calls"] = message | {"tool_calls": []}
+            if text_of(message["content"]):
+                changes[kind] = with_text(message, _OTHER_TEXT)
+            for kind in sorted(changes.keys() - self._tried):
+                changed = [*messages[:n], changes[kind], *messages[n + 1 :]]
+                self._compare(kind, template.attempt(messages), template.attempt(changed))
 
-    def check_replies(self, template: Template, messages: Messages) -> None:
-        """For what tools or an environment send back."""
-        self.check(template, after_any_reply(messages))
-
-    def _compare(
-        self, kind: str, template: Template, messages: Messages, other: Template, changed: Messages
-    ) -> None:
+    def _compare(self, kind: str, text: str, changed_text: str) -> None:
         self._tried.add(kind)
-        with suppress(UserError):  # a template that fails on the change does look at it
-            if other.render(changed, opening=False) == template.render(messages, opening=False):
-                warn(f"the chat template ignores {kind}, so the model never sees them.")
+        if text and text == changed_text:
+            raise UserError(
+                f"the chat template drops {kind}, so the model would never see them. Leave them out, or give "
+                "a template that shows them with --chat_template_path."
+            )
