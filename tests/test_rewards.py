@@ -50,6 +50,7 @@ def test_a_stop_string_is_no_part_of_an_answer(model):
     [
         ({"answers": ["Elbe", "Labe"]}, None),
         ({"answers": "['Elbe', 'Labe']"}, None),
+        ({"answers": [{"text": "Elbe", "answer_start": 3}, {"text": "Labe", "answer_start": 9}]}, None),
         ({"answers": {"text": ["Elbe", "Labe"], "answer_start": [3, 9]}}, None),
         ({"answers": {"text": ["Elbe", "Labe"]}}, "answers.text"),
         ({"Golden_Answers": ["Elbe", "Labe"]}, "golden_answers"),

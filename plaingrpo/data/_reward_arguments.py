@@ -26,7 +26,7 @@ OF_TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_metr
 OF_VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 ON_REQUEST = ("finish_reasons", "prompt_texts", "turn_lengths", "max_completion_length")  # if it names them
 
-_ANY_OF_THESE = re.compile(r"(?i)(?:answers|aliases)\.")
+_ANY_OF_THESE = re.compile(r"(?i)(?:answers|aliases)\b")
 
 
 def named_parameters(function: Function) -> dict[str, inspect.Parameter]:
@@ -50,22 +50,9 @@ def has_answers(data: Data) -> bool:
 
 def gold_of(problem: Problem) -> Any:
     """The answer as built-in rewards get it. They learn from the key "answers" that any item will do."""
-    items = unpacked(problem.answer)
-    if isinstance(items, (list, tuple, dict)) and _ANY_OF_THESE.search(_path_to(problem.answer, problem.row)):
-        return {"answers": items}
+    if problem.answer is not None and _ANY_OF_THESE.search(problem.answer_column or ""):
+        return {"answers": unpacked(problem.answer)}
     return problem.answer
-
-
-def _path_to(wanted: Any, value: Any) -> str:
-    """The keys under which a row holds this value, as in ".answers.text.", or "" if it does not."""
-    members = unpacked(value)
-    if isinstance(members, dict):
-        for name, member in members.items():
-            is_found = type(member) is type(wanted) and member == wanted
-            rest = "." if is_found else _path_to(wanted, member)
-            if rest:
-                return f".{name}{rest}"
-    return ""
 
 
 # ---------------------------------------------------------------------------- TRL's way
