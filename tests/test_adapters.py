@@ -1,16 +1,20 @@
 """An adapter as the model to start from."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from plaingrpo import UserError
+from plaingrpo.grpo import Config
 from plaingrpo.journal import load_checkpoint
-from plaingrpo.models import load
+from plaingrpo.models import load, make_trainable
+from plaingrpo.models._lora import refuse_frozen_twins
 
-from helpers import ROOT, close, run
+from helpers import END, ROOT, close, run, write_model
 
 IDS = torch.tensor([[5, 20, 31, 44]])
 
@@ -42,17 +46,19 @@ def test_it_trains_on_with_itself_as_the_reference(base, first):
         close(hidden(loaded), hidden(load(second.path / "final", "float64")))
     run(base, max_steps=1, output_dir="out", lora_r=2)
     run({"output_dir": "out", "resume": True, "max_steps": 3}).assert_identical(second)
-    with pytest.raises(UserError, match="an adapter with other settings"):
+    with pytest.raises(UserError, match="other settings"):
         run(base, lora_r=4)
 
 
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"use_dora": True}, "no plain LoRA adapter: it has use_dora=True"),
+        ({"use_dora": True}, "use_dora"),
+        ({"lora_alpha": 0}, "lora_alpha"),
+        ({"lora_alpha": None}, "lora_alpha"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights='pissa'"),
         ({"r": 3}, "fits no projection"),
-        ({"base_model_name_or_path": "/gone/model"}, "its base model cannot be opened"),
+        ({"base_model_name_or_path": "/gone/model"}, "base model"),
     ],
 )
 def test_an_adapter_that_we_would_misread_is_refused(first, change, cause):
@@ -60,3 +66,60 @@ def test_an_adapter_that_we_would_misread_is_refused(first, change, cause):
     file.write_text(json.dumps(json.loads(file.read_text()) | change))
     with pytest.raises(UserError, match=cause):
         load(file.parent)
+
+
+def scale_weights(adapter, factor, matrix="lora_"):
+    file = Path(adapter, "adapter_model.safetensors")
+    save_file({name: x * (factor if matrix in name else 1) for name, x in load_file(file).items()}, file)
+
+
+@pytest.mark.parametrize("factor", [0, torch.nan])
+def test_an_adapter_that_cannot_learn_is_refused(first, factor):
+    scale_weights(first / "adapter", factor)
+    with pytest.raises(UserError, match="cannot learn"):
+        load(first / "adapter")
+
+
+def test_a_trained_adapter_inside_a_model_folder_is_never_passed_over(base, first):
+    folder = write_model("m")
+    before = run(base, model="m", max_steps=1, output_dir="before").path
+    inner = shutil.copytree(first / "adapter", folder / "lora_adapter")
+    with pytest.raises(UserError, match="lora_adapter"):
+        load(folder)
+    run({"output_dir": "before", "resume": True, "max_steps": 2})
+    load_checkpoint(before)
+
+    config = inner / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"base_model_name_or_path": None}))
+    close(hidden(load(inner, "float64")), hidden(load(first / "final", "float64")))
+    scale_weights(inner, 0, "lora_B")
+    close(hidden(load(folder)), hidden(load(base["model"])))
+
+
+def test_nor_is_a_model_beside_an_adapter(first):
+    shutil.copytree(first / "final", first / "adapter", dirs_exist_ok=True)
+    with pytest.raises(UserError, match="both a model and an adapter"):
+        load(first / "adapter")
+
+
+def test_an_adapter_knows_when_its_base_is_replaced(base):
+    adapter = run(base, model=str(write_model("m")), lora_r=2, max_steps=1).path / "adapter"
+    write_model("m", initializer_range=0.1)
+    with pytest.raises(UserError, match="has been replaced"):
+        load(adapter)
+    (adapter / "base_weights.json").unlink()
+    load(adapter)
+
+
+def test_lora_does_not_teach_an_ending_that_its_frozen_head_cannot_single_out(model):
+    policy, chat = load(model)
+    examples = [{"input_ids": [1, 20, END], "completion_mask": [0, 1, 1]}]
+    head = policy.lm_head.weight.detach()
+    head[7] = head[1]  # only in the prompt
+    head[5] = 1.01 * head[END]
+    refuse_frozen_twins(policy, chat, examples)  # the head trains
+    make_trainable(policy, Config(lora_r=2))
+    with pytest.raises(UserError, match=r"LoRA cannot teach <\|im_end\|>"):
+        refuse_frozen_twins(policy, chat, examples)
+    head[5] = -head[END]
+    refuse_frozen_twins(policy, chat, examples)

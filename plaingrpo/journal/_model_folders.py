@@ -1,6 +1,7 @@
 """Model folders from a run: final/ at its end, or the model in any of its checkpoints."""
 
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from plaingrpo import UserError, run_folder
 from plaingrpo.config import Config
 from plaingrpo.journal._checkpoint import Checkpoint
-from plaingrpo.journal._tensor_files import TensorWriter
+from plaingrpo.journal._tensor_files import TensorWriter, read_tensor, tensor_names
 from plaingrpo.model import Transformer
 from plaingrpo.models import (
     Chat,
@@ -21,6 +22,7 @@ from plaingrpo.models import (
     make_trainable,
     model_tensors,
     open_from,
+    open_source,
     read_source,
     write_adapter_files,
     write_model_files,
@@ -36,11 +38,10 @@ _OF_THE_PROMPTS = ("system_prompt", "chat_template_date", "image_splitting")
 
 def keep_model_files(folder: Path, chat: Chat, was_passed: bool) -> None:
     """What the report needs to show tokens, and what a checkpoint needs if its model has no folder."""
-    files = chat.source.files
-    if "tokenizer.json" in files:
-        run_folder.write(folder / "tokenizer.json", files["tokenizer.json"])
+    if chat.tokenizer.exists:
+        run_folder.write(folder / "tokenizer.json", chat.tokenizer.as_json())
     if was_passed:
-        for name, content in files.items():
+        for name, content in chat.source.files.items():
             run_folder.write(folder / _MODEL_FILES / name, content)
 
 
@@ -51,13 +52,16 @@ def write_models(folder: Path, model: Transformer, chat: Chat, base: str | None,
     _write_model(folder / "final", model, chat, ranks, merged=True)
     if not adapted(model):
         return
-    origin = (base, chat.source.commit) if base else (str(folder.absolute() / "base"), None)
     if base is None:
         _write_model(folder / "base", model, chat, ranks, merged=False)
     with TensorWriter(adapter_tensors(model), ranks) as tensors:
         if ranks.is_main:
+            start = chat.source if base else open_source(str(folder.absolute() / "base"))
             with run_folder.atomically(folder / "adapter") as draft:
-                write_adapter_files(model, chat.source, chat.source.base or origin, draft)
+                write_adapter_files(
+                    model, chat.source, start.base or (base or start.name, start.commit), draft
+                )
+                start.mark_as_base(draft)
                 tensors.write(draft / "adapter_model.safetensors")
 
 
@@ -67,6 +71,26 @@ def _write_model(path: Path, model: Transformer, chat: Chat, ranks: Ranks, merge
             with run_folder.atomically(path) as draft:
                 write_model_files(model, chat, draft)
                 tensors.write(draft / "model.safetensors")
+
+
+def newest_state(folder: Path) -> Path:
+    """What a run folder stands for: its final/, unless the run went on to a checkpoint with other weights.
+
+    The weights decide, since a copy loses its dates, and a run may stop just before it writes final/.
+    """
+    final = folder / "final"
+    found = run_folder.checkpoints(folder)
+    if not found or not final.is_dir():
+        return [final, *found][-1]
+    files = folder.glob("*/*model.safetensors")  # in final/, adapter/ and base/
+    written = {_digest(file, name) for file in files for name in tensor_names(file)}
+    saved = Checkpoint(found[-1]).files
+    newest = {_digest(saved[name], name) for name in saved if name.startswith("model.")}
+    return final if newest <= written else found[-1]
+
+
+def _digest(file: Path, name: str) -> int:
+    return hash(read_tensor(file, name).double().numpy().tobytes())
 
 
 def load_checkpoint(path: str | os.PathLike[str], device: str | None = None) -> Loaded:
@@ -95,7 +119,12 @@ def _starting_model(folder: Path, run: dict[str, Any], changes: dict[str, Any]) 
     # The files are checked under the run's own template, whatever the changes make of it afterwards.
     as_run = replace(cfg, **{name: options[name] for name in _OF_THE_TEMPLATE})
     files = folder / _MODEL_FILES
-    model, chat = open_from(as_run, read_source(str(files), files) if files.is_dir() else None)
+    source = None
+    if files.is_dir():
+        source = read_source(str(files), files)
+    elif cfg.model:
+        source = open_source(cfg.model, cfg.model_revision)
+    model, chat = open_from(as_run, source)
     if not chat.source.has_fingerprint(run["inputs"]["model"]):
         raise UserError(f"the files of {chat.source.name} have changed since the run, and it needs them")
     make_trainable(model, cfg)
@@ -106,8 +135,9 @@ def _load_weights(model: Transformer, saved: Checkpoint) -> None:
     if "model.lm_head.weight" in saved.files:  # it is not tied, whatever config.json says
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
     weights = dict(model.named_parameters())
-    for name in saved.names_under("model."):
-        tensor = saved.tensor(f"model.{name}")
+    for stored in saved.names_under("model."):
+        tensor = saved.tensor(f"model.{stored}")
+        name = re.sub(r"\b_\w+\.", "", stored)  # without a wrapper's part, such as torch.compile's _orig_mod
         if name not in weights or weights[name].shape != tensor.shape:
             raise UserError(f"{saved.path} holds {name}, which its run's options do not account for")
         weights[name].detach().copy_(tensor)

@@ -17,8 +17,10 @@ from plaingrpo.models._image_parts import place_images
 from plaingrpo.models._images import Picture, Processor, check_picture
 from plaingrpo.models._messages import Messages, Prompt, clean_messages
 from plaingrpo.models._source import Source
-from plaingrpo.models._template import Schemas, Template, find_templates
+from plaingrpo.models._template import MARK, Schemas, Template, find_templates
 from plaingrpo.models._tokenizer import Tokenizer
+
+_NEXT_TURN = {"role": "user", "content": MARK}
 
 
 class Chat:
@@ -100,10 +102,18 @@ class Chat:
         return self.tokenizer.encode(text)
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
-        """The text of these ids, as rewards see it. Of special tokens only tags show, unless you ask."""
+        """The text of these ids, as rewards see it. With `special`, the tokens that frame it show too."""
         if not self.tokenizer.exists:
             return ""
-        return self.tokenizer.decode(ids, without=set() if special else self.tokenizer.hidden)
+        return self.tokenizer.decode(ids, without=set() if special else self._framing)
+
+    @cached_property
+    def _framing(self) -> set[int]:
+        """The special tokens that end a reply or set turns apart. Any other is a tag of the model's own."""
+        tokenizer = self.tokenizer
+        between_turns = {*self._stop_ids(has_chats=True), *self._after_reply([_NEXT_TURN])}
+        tags = {n for n, token in tokenizer.added.items() if token.content.startswith("</")}  # </answer>
+        return tokenizer.hidden | ((tokenizer.special & between_turns) - tags)
 
     def token_id(self, name: str) -> int | None:
         """The id of a named token such as "eos_token"."""
@@ -137,11 +147,18 @@ class Chat:
         declared = config.get("eos_token_id")
         ids = set(declared) if isinstance(declared, list) else {declared}
         ids.add(self.token_id("eos_token"))
-        if has_chats:
-            ending = self.tokenize(self.template.after_reply([], opening=False).rstrip())
-            if ending and ending[-1] in self.tokenizer.added:
-                ids.add(ending[-1])
+        if has_chats:  # a template may end its last turn in another way than the earlier ones
+            added = self.tokenizer.added
+            for ending in (self._after_reply([]), self._after_reply([_NEXT_TURN])):
+                ids.update([n for n in ending if n in added and added[n].content.strip()][:1])
         return {token for token in ids if token is not None}
+
+    def _after_reply(self, messages: Messages) -> list[int]:
+        """The ids between a reply's text and the next message's. Empty if the template refuses the chat."""
+        try:
+            return self.tokenize(self.template.after_reply(messages, opening=False).partition(MARK)[0])
+        except UserError:
+            return []
 
     # ------------------------------------------------------------------------ images
 

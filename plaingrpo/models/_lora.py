@@ -2,6 +2,9 @@
 
 import json
 import math
+import re
+from collections.abc import Iterator
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +16,10 @@ from torch import Tensor, nn
 
 from plaingrpo import UserError
 from plaingrpo.config import as_flags
-from plaingrpo.console import warn
+from plaingrpo.console import count
 from plaingrpo.model import Transformer
-from plaingrpo.models._source import ADAPTER_FILES, Source, adapter_config
+from plaingrpo.models._chat import Chat
+from plaingrpo.models._source import ADAPTER_FILES, Source, read_json
 from plaingrpo.models._weights import stored_name
 from plaingrpo.ranks import ALONE, Ranks
 
@@ -28,6 +32,8 @@ _NOT_PLAIN = (
     "layer_replication target_parameters trainable_token_indices alora_invocation_tokens arrow_config"
 ).split()
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # others, such as PiSSA's, change the base too
+_WRAPPER = re.compile(r"\b(_\w+|base)\.")  # in a name: torch.compile's _orig_mod and its like, and our own
+_SAME_ROW = 0.05  # rows of the head are twins if their distance is below this share of a usual row's length
 
 
 class LoraLinear(nn.Module):
@@ -81,8 +87,13 @@ def add_adapter(
                 setattr(parent, name, LoraLinear(child, r, alpha or 2 * r, generator, model.norm.weight))
 
 
+def plain_name(name: str) -> str:
+    """The name that a parameter or a layer would have without any wrapper around it."""
+    return _WRAPPER.sub("", f"{name}.").removesuffix(".")
+
+
 def adapted(model: Transformer) -> dict[str, LoraLinear]:
-    return {name: module for name, module in model.named_modules() if isinstance(module, LoraLinear)}
+    return {plain_name(name): layer for name, layer in model.named_modules() if isinstance(layer, LoraLinear)}
 
 
 def adapter_options(model: Transformer) -> dict[str, Any]:
@@ -101,7 +112,7 @@ def plain_weights(model: Transformer, merged: bool, ranks: Ranks = ALONE) -> dic
     for name, p in model.named_parameters():
         if ".lora_" not in name:
             weight = p.detach() if ranks.shards else p.detach().to("cpu", model.norm.weight.dtype)
-            weights[name.replace(".base.", ".")] = weight
+            weights[plain_name(name)] = weight
     if merged:
         for name, layer in adapted(model).items():
             W = weights[f"{name}.weight"]
@@ -112,6 +123,27 @@ def plain_weights(model: Transformer, merged: bool, ranks: Ranks = ALONE) -> dic
     return weights
 
 
+@torch.no_grad()
+def refuse_frozen_twins(model: Transformer, chat: Chat, examples: list[dict[str, Any]]) -> None:
+    """Refuse to teach a marker, such as the end of a turn, that a frozen head cannot tell from other tokens.
+
+    Tokens that pretraining never met have nearly equal rows, and so nearly equal logits for any hidden state.
+    """
+    if model.lm_head.weight.requires_grad:
+        return
+    head = model.lm_head.weight.float()  # [V, C]
+    taught = {n for example in examples for n in compress(example["input_ids"], example["completion_mask"])}
+    for token in sorted(taught & chat.tokenizer.added.keys()):
+        distances = torch.cdist(head[token, None], head)[0]
+        twins = set((distances <= _SAME_ROW * head.norm(dim=1).median()).nonzero()[:, 0].tolist())
+        if twins - {token} - chat.stop_ids:
+            raise UserError(
+                f"LoRA cannot teach {chat.decode([token], special=True)}: it freezes the head, in which that "
+                f"token's row is untrained, and all but equal to {count(len(twins) - 1, 'other')}. Warm up "
+                "without LoRA, or start from a model that knows the token, such as an instruction-tuned one."
+            )
+
+
 # ---------------------------------------------------------------------------- peft's format
 
 
@@ -119,17 +151,40 @@ def _peft_name(model: Transformer, layer: str, matrix: str) -> str:
     return f"base_model.model.{stored_name(model, layer)}.{matrix}.weight"
 
 
+def _read_tensors(folder: Path) -> dict[str, Tensor]:
+    try:
+        return load_file(folder / _WEIGHTS_FILE)
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"cannot read {folder / _WEIGHTS_FILE} (pickles are never loaded): {error}"
+        ) from error
+
+
+def trained_adapters_in(folder: Path) -> Iterator[Path]:
+    """The subfolders whose adapter would change a model. One whose weights the hub did not send counts."""
+    for config in folder.glob(f"*/{_CONFIG_FILE}"):
+        inner = config.parent
+        is_known = (inner / _WEIGHTS_FILE).exists()
+        if not is_known or any(x.any() for name, x in _read_tensors(inner).items() if "lora_A" not in name):
+            yield inner
+
+
 def load_adapter(model: Transformer, folder: Path) -> None:
     """Freeze the model, and give it the adapter in this folder."""
-    config = adapter_config(folder)
+    config = read_json(folder / _CONFIG_FILE)
     _check_is_plain(config, folder)
-    file = folder / _WEIGHTS_FILE
-    try:
-        tensors = load_file(file)
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"cannot read {file} (pickled weights are never loaded): {error}") from error
+    tensors = _read_tensors(folder)
     r = config.get("r", _PEFT_DEFAULT)
     alpha = config.get("lora_alpha", _PEFT_DEFAULT)
+    if not (isinstance(alpha, int | float) and alpha > 0):
+        raise UserError(
+            f"{folder} has lora_alpha={alpha!r}: give it the value above 0 that it was trained with"
+        )
+    size = sum(float(x.abs().sum()) for x in tensors.values())
+    if not 0 < size < math.inf:  # A's gradient is proportional to B, and B's to A
+        raise UserError(
+            f"the adapter {folder} cannot learn, since its weights are all 0 or not finite: save it anew"
+        )
     if config.get("use_rslora"):  # it divides by √r, not by r
         alpha *= math.sqrt(r)
 
@@ -144,7 +199,9 @@ def load_adapter(model: Transformer, folder: Path) -> None:
             layer.lora_B.detach().copy_(tensors.pop(B))
             model.set_submodule(name, layer)
     if tensors or not adapted(model):
-        raise UserError(f"{file}: {next(iter(tensors), 'it')} fits no projection in the base model's decoder")
+        raise UserError(
+            f"{folder}: {next(iter(tensors), 'it')} fits no projection in the base model's decoder"
+        )
 
 
 def _check_is_plain(config: dict[str, Any], folder: Path) -> None:
@@ -158,8 +215,6 @@ def _check_is_plain(config: dict[str, Any], folder: Path) -> None:
                 f"{folder} is no plain LoRA adapter: it has {name}={config.get(name)!r}. "
                 "Merge it with peft's merge_and_unload(), and start from the saved result."
             )
-    if config.get("lora_dropout"):
-        warn("the adapter's lora_dropout is not applied: it would make log-probs unrepeatable.")
 
 
 def save_adapter(model: Transformer, source: Source, base: tuple[str, str | None], folder: Path) -> None:

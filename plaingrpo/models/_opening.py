@@ -13,7 +13,8 @@ from plaingrpo.console import excerpt, warn
 from plaingrpo.model import Transformer
 from plaingrpo.models._chat import Chat
 from plaingrpo.models._chat_options import chat_for
-from plaingrpo.models._lora import adapted, add_adapter, check_targets, load_adapter
+from plaingrpo.models._lora import adapted, add_adapter, check_targets, load_adapter, trained_adapters_in
+from plaingrpo.models._saving import check_loads_back
 from plaingrpo.models._source import Source, open_source
 from plaingrpo.models._tiny import tiny_model
 from plaingrpo.models._vision import Vision
@@ -60,6 +61,8 @@ def open_from(cfg: Config, source: Source | None = None, ranks: Ranks | None = N
     device = _pick_device(cfg.device or ("cpu" if is_tiny else None), cfg.dtype)
     if source is None:
         source = open_source(cfg.model, cfg.model_revision) if cfg.model else tiny_model(cfg.task)
+        if not cfg.resume:  # a stored run goes on from what it began with
+            _refuse_unused_weights(source)
     if ranks and ranks.fsdp and source.has_vision:
         raise UserError("--fsdp does not work with a vision model, whose passes differ from rank to rank")
     chat = chat_for(source, cfg)
@@ -72,6 +75,19 @@ def open_from(cfg: Config, source: Source | None = None, ranks: Ranks | None = N
     return Loaded(model, chat)
 
 
+def _refuse_unused_weights(source: Source) -> None:
+    """A folder with both a model and an adapter does not say whether the one is merged into the other."""
+    if source.adapter and source.adapter != source.folder:
+        unused = [*source.adapter.glob("model*.safetensors")]
+    else:
+        unused = [*trained_adapters_in(source.folder)] if source.folder else []
+    if unused:
+        raise UserError(
+            f"{source.name} holds both a model and an adapter, and {unused[0]} would go unused. Move the "
+            "adapter to a folder of its own. Name that to apply it, or the model's if it is merged already."
+        )
+
+
 def _accept(given: Loaded, cfg: Config) -> tuple[Transformer, Source]:
     match given:
         case (Transformer() as model, Chat() as chat):
@@ -81,12 +97,16 @@ def _accept(given: Loaded, cfg: Config) -> tuple[Transformer, Source]:
                 "model= takes the pair (model, chat) from plaingrpo.models.load(name). For a transformers "
                 "model, save it and its tokenizer with save_pretrained, and load that folder."
             )
+    for name, p in model.named_parameters():
+        is_stored_small = model.bfloat16_compute and not p.requires_grad and p in _block_matrices(model)
+        if p.dtype != weight_dtype(dtype_of(model)) and not is_stored_small:
+            raise UserError(f"{name} was cast to {p.dtype}: choose the precision with load(name, dtype=...)")
+    if cfg.max_steps != 0 or cfg.sft_file:  # an evaluation saves no model
+        check_loads_back(model, source)
     if cfg.dtype not in (Config.dtype, dtype_of(model)):
         raise UserError(f"the model is in {dtype_of(model)}: load it with dtype={cfg.dtype!r}")
     if cfg.device not in (None, "auto", model.device.type, str(model.device)):
         raise UserError(f"the model is on {model.device}: load it with device={cfg.device!r}")
-    if cfg.model not in (None, source.name):
-        warn(f"the model that was passed, {source.name}, stands in for {cfg.model}.")
     return model, replace(source, folder=None, adapter=None, base=None)  # its weights may have moved since
 
 

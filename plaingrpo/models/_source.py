@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import shlex
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,8 @@ from plaingrpo.models._hub import model_folder
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors")
-_FOR_OTHER_TOKENIZERS = ("added_tokens.json", "vocab.json", "merges.txt")  # only copied, on saving
+_BASE_DIGEST = "base_weights.json"  # in our adapters: the weights that they were trained on
+_FOR_OTHER_TOKENIZERS = ("added_tokens.json", "vocab.json", "merges.txt")
 _FOR_IMAGES = ("preprocessor_config.json", "processor_config.json")
 _SMALL_FILES = (
     "config.json",
@@ -81,20 +84,20 @@ class Source:
                 "Pickled weights (.bin, .pt) are never loaded: convert them to safetensors."
             ) from error
 
+    @cached_property
+    def weights_digest(self) -> str:
+        """Of the weights without any adapter. It is taken once, when a run begins."""
+        return "".join(map(file_digest, self.weight_files()))
+
     def fingerprint(self) -> str:
         """A digest of the files that we read. Others may appear at any time, as in the hub's shared cache."""
-        return self._digest(self.files.keys() - self._unread(), self._weight_digests())
+        return self._digest(self.files.keys() - self._unread())
 
     def has_fingerprint(self, stored: str) -> bool:
-        """Whether a run stored this for these files. Older runs also counted the unread files they saw."""
+        """Whether a run stored this for these files. Some stored runs also count unread files."""
         unread = self._unread()
-        read = self.files.keys() - unread
-        weights = self._weight_digests()
-        for n in range(len(unread) + 1):
-            for seen in combinations(unread, n):
-                if self._digest(read.union(seen), weights) == stored:
-                    return True
-        return False
+        seen = [names for n in range(len(unread) + 1) for names in combinations(unread, n)]
+        return any(self._digest(self.files.keys() - names) == stored for names in seen)
 
     def _unread(self) -> set[str]:
         names = set(_FOR_OTHER_TOKENIZERS)
@@ -104,21 +107,22 @@ class Source:
             names.add("special_tokens_map.json")
         return names & self.files.keys()
 
-    def _weight_digests(self) -> str:
-        paths = self.weight_files()
+    def _digest(self, names: set[str]) -> str:
+        weights = self.weights_digest
         if self.adapter:
-            paths += [self.adapter / name for name in ADAPTER_FILES]
-        return "".join(file_digest(path) for path in paths)
-
-    def _digest(self, names: set[str], weight_digests: str) -> str:
+            weights += "".join(file_digest(self.adapter / name) for name in ADAPTER_FILES)
         small_files = b"".join(self.files[name] for name in sorted(names))
-        return hashlib.sha256(small_files + weight_digests.encode()).hexdigest()
+        return hashlib.sha256(small_files + weights.encode()).hexdigest()
 
     def write_all_but_config(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         for name in self.files.keys() - {"config.json"}:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(self.files[name])
+
+    def mark_as_base(self, adapter: Path) -> None:
+        """Note in an adapter's folder that it belongs on these weights."""
+        (adapter / _BASE_DIGEST).write_text(json.dumps({"sha256": self.weights_digest}))
 
     def with_template(self, template: bytes) -> "Source":
         """With this chat template, in place of all that it has."""
@@ -138,11 +142,8 @@ def file_digest(path: Path) -> str:
 
 def read_source(name: str, folder: Path) -> Source:
     """The small files in a folder."""
-    files = {}
-    for pattern in _SMALL_FILES:
-        for path in folder.glob(pattern):
-            files[path.relative_to(folder).as_posix()] = path.read_bytes()
-    return Source(name, files)
+    paths = [path for pattern in _SMALL_FILES for path in folder.glob(pattern)]
+    return Source(name, {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths})
 
 
 def open_source(name: str, revision: str | None = None, is_base: bool = False) -> Source:
@@ -150,12 +151,17 @@ def open_source(name: str, revision: str | None = None, is_base: bool = False) -
     folder = model_folder(name, weights=False, revision=revision)
     source = read_source(name, folder)
     is_adapter = (folder / ADAPTER_CONFIG).exists() and not is_base
-    if run_folder.is_run(folder):
-        raise UserError(f"{name} is a run folder: its model is in {name}/final")
+    is_checkpoint = (folder / "state.json").exists() and not source.files
+    if run_folder.is_run(folder) or is_checkpoint:
+        command = shlex.join(["plaingrpo", "export", name, "FOLDER"])
+        raise UserError(
+            f"{name} is a run folder or a checkpoint. Name the final/ of a run that has finished, or a "
+            f"FOLDER with its newest model, from: {command}"
+        )
     if "config.json" in source.files:
         decoder_config(source.config, name)  # so that an unsupported model costs no download of its weights
     elif not is_adapter:
-        raise UserError(f"{name} is not a model folder: it has no config.json.{_nearest_model(folder)}")
+        raise UserError(f"{name} is not a model folder: it has no config.json")
 
     if not Path(name).expanduser().is_dir():
         source.commit = folder.name  # the hub's cache names a folder by its commit
@@ -163,23 +169,16 @@ def open_source(name: str, revision: str | None = None, is_base: bool = False) -
     return _with_base(source, source.folder) if is_adapter else source
 
 
-def _nearest_model(folder: Path) -> str:
-    if (folder / "final").is_dir():
-        return f" Did you mean {folder / 'final'}?"
-    if (folder / "state.json").exists():
-        return " `plaingrpo export` makes one of a checkpoint."
-    return ""
-
-
-def adapter_config(folder: Path) -> dict[str, Any]:
-    files = {ADAPTER_CONFIG: (folder / ADAPTER_CONFIG).read_bytes()}
-    return Source(str(folder), files).json(ADAPTER_CONFIG)
+def read_json(file: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    files = {file.name: file.read_bytes()} if file.exists() else {}
+    return Source(str(file.parent), files).json(file.name)
 
 
 def _with_base(adapter: Source, folder: Path) -> Source:
     """The model that an adapter names, but with the adapter's own tokenizer and template, if it has them."""
-    config = adapter_config(folder)
-    name = str(config.get("base_model_name_or_path") or "None")
+    config = read_json(folder / ADAPTER_CONFIG)
+    name = str(config.get("base_model_name_or_path") or folder.parent)  # verl's lie inside their base
     revision = None if Path(name).expanduser().is_dir() else config.get("revision")
     try:
         base = open_source(name, revision, is_base=True)
@@ -188,6 +187,12 @@ def _with_base(adapter: Source, folder: Path) -> Source:
             f"{adapter.name} is an adapter, and its base model cannot be opened. Correct "
             f"base_model_name_or_path in its adapter_config.json, or mend this: {error}"
         ) from error
+    trained_on = read_json(folder / _BASE_DIGEST).get("sha256")
+    if trained_on and trained_on != base.weights_digest:
+        raise UserError(
+            f"the base of the adapter {adapter.name} has been replaced: {name} no longer holds the weights "
+            f"that it was trained on. Take its run's final/, or delete its {_BASE_DIGEST} to accept that."
+        )
 
     if adapter.files.get("chat_template.jinja"):
         base = base.with_template(adapter.files["chat_template.jinja"])

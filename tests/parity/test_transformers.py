@@ -1,5 +1,6 @@
 """Our models, tokenisation and saved folders against transformers and peft."""
 
+import json
 from pathlib import Path
 
 import peft
@@ -190,3 +191,40 @@ def test_the_golden_model_gives_its_log_probs_in_transformers():
     )
     logits = model(ids, attention_mask=mask).logits[:, -6:-1]
     assert_matches(case, "logps", logits.log_softmax(2).gather(2, ids[:, -5:, None])[..., 0], tolerance=1e-5)
+
+
+def listed(start, *tokens, **flags):
+    usual = dict.fromkeys(["lstrip", "rstrip", "single_word", "normalized", "special"], False)
+    return {"added_tokens_decoder": {n: usual | flags | {"content": x} for n, x in enumerate(tokens, start)}}
+
+
+NEW = helpers.VOCABULARY
+
+
+@pytest.mark.parametrize(
+    ("config", "files"),
+    [
+        (listed(NEW, "<a>", "<b>"), {}),
+        (listed(NEW + 3, "<b>", "<a>", special=True), {}),
+        (listed(NEW, "<a>", lstrip=True, rstrip=True), {}),
+        (listed(helpers.END, "<|im_end|>", rstrip=True, special=True), {}),
+        (listed(NEW, "<b>") | {"additional_special_tokens": ["<a>", "<b>"]}, {}),
+        (listed(NEW, "<b>"), {"added_tokens.json": {"<a>": NEW + 1}}),
+        ({"pad_token": "<a>", "unk_token": "<b>"}, {}),
+        ({"extra_special_tokens": ["<b>", "<a>"]}, {}),
+        ({"extra_special_tokens": {"my_token": "<a>"}}, {}),
+        ({}, {"added_tokens.json": {"<a>": NEW + 1, "<b>": NEW, "<|im_end|>": helpers.END}}),
+        ({}, {"special_tokens_map.json": {"additional_special_tokens": ["<b>", "<a>"]}}),
+        ({}, {"special_tokens_map.json": {"pad_token": {"content": "<a>", "lstrip": True}}}),
+    ],
+)
+def test_tokens_that_only_a_config_lists(config, files):
+    file = helpers.write_model("m", files=files) / "tokenizer_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | config))
+    ours = models.load("m").chat
+    theirs = AutoTokenizer.from_pretrained("m")
+    text = "x <a> y<b> <|im_end|> z"
+    ids = theirs.encode(text, add_special_tokens=False)
+    assert ours.encode(text) == ids
+    assert ours.decode(ids, special=True) == theirs.decode(ids)
+    assert ours.tokenizer.special == {n for n, x in theirs.added_tokens_decoder.items() if x.special}
