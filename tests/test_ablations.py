@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from plaingrpo.lab import _compare, _runs
+from plaingrpo.lab import _compare, _runs, _watching
 
 from helpers import python
 
@@ -54,6 +54,7 @@ def pools(monkeypatch):
         return ThreadPoolExecutor(1)
 
     monkeypatch.setattr(_runs, "ProcessPoolExecutor", pool)
+    monkeypatch.setattr(_runs, "watcher", _watching.Watcher)  # a real one would listen to all later tests
     return sizes
 
 
@@ -137,16 +138,49 @@ def test_text_stays_text_in_a_spreadsheet_and_in_the_picture(lab):
     assert "β $x^$" in picture and "_hidden" in picture
 
 
+def test_a_file_that_changes_between_two_runs_stops_the_comparison(lab, monkeypatch, capsys):
+    def edits_between_runs():
+        listening = _watching.Watcher()
+        listening.hear("open", ("data.csv", "r", os.O_RDONLY))
+        Path("data.csv").write_text(Path("made.txt").read_text())
+        return listening
+
+    Path("data.csv").write_text("first")
+    monkeypatch.setattr(_runs, "watcher", edits_between_runs)
+    with pytest.raises(SystemExit, match="2"):
+        lab("--seeds 1")
+    assert "data.csv has changed" in capsys.readouterr().err
+
+
+READS = """
+import glob
+TOP = Path("top.txt").read_text()
+
+def reading(**options):
+    import mine
+    for name in glob.glob("data/*.csv"):
+        Path(name).read_text()
+    return run(**options)
+"""
+
+
 @pytest.mark.slow
-def test_runs_have_processes_of_their_own_and_an_edit_to_an_import_runs_them_again():
-    def made(helper):
+def test_runs_have_processes_of_their_own_and_are_made_again_when_what_they_read_changes():
+    def made(files):
         write_lab()
-        Path("lab.py").write_text("import mine" + Path("lab.py").read_text())
-        Path("mine.py").write_text(helper)
+        script = Path("lab.py").read_text().replace("ARMS = ", f"{READS}\nARMS = ")
+        for name, text in (files | {"lab.py": script.replace("compare(run", "compare(reading")}).items():
+            Path(name).write_text(text)
         done = python("lab.py", "--seeds", "1", "--jobs", "1")
         assert done.returncode == 0, done.stderr
         return len(Path("made.txt").read_text().splitlines())
 
-    assert [made("x = 1"), made("x = 1"), made("x = 22")] == [2, 0, 2]
+    Path("data").mkdir()
+    start = {"mine.py": "x = 1", "top.txt": "a", "data/a.csv": "a"}
+    assert made(start) == 2
+    assert made(start | {"unread.csv": ""}) == 0
+    for change in ({"mine.py": "x = 22"}, {"top.txt": "b"}, {"data/a.csv": "b"}, {"data/b.csv": "new"}):
+        assert made(change) == 2, change
     pids = {json.loads(file.read_text())[0]["pid"] for file in Path("runs").glob("*/*/records.json")}
-    assert len(pids) == 2 and os.getpid() not in pids
+    assert len(pids) == 1
+    assert os.getpid() not in pids

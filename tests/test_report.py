@@ -179,3 +179,20 @@ def test_runs_under_an_edited_reward_file_are_another_arm(base, no_drawing):
         folders.append(run(base, reward=["mine.py:size"], seed=seed, max_steps=1).path)
     text = Page(compare_runs(folders, "all.html")).text
     assert re.findall(r"mine\.py \(version \w+\)(\d) run", text) == ["2", "1"]
+
+
+@pytest.mark.parametrize("option", ["train_file", "eval_file"])
+def test_runs_on_an_edited_data_file_are_another_arm(base, no_drawing, option):
+    folders = []
+    for seed, prompt in enumerate(["a", "a", "b"]):
+        rows = write_rows("rows.jsonl", [{"prompt": f"{prompt}{n}"} for n in range(2)])
+        folders.append(run(base | {option: rows}, seed=seed, max_steps=1).path)
+    text = Page(compare_runs(folders, "all.html")).text
+    assert re.findall(r"data \(version \w+\)(\d) run", text) == ["2", "1"]
+
+
+def test_a_damaged_tokenizer_is_named(base, no_drawing):
+    folder = run(base, max_steps=1).path
+    (folder / "tokenizer.json").write_text("{")
+    with pytest.raises(UserError, match=r"tokenizer\.json is damaged"):
+        write_report(folder)

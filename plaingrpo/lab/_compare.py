@@ -32,7 +32,7 @@ def compare(
 
     `run(**options)` returns what `train` yields. It gets an arm's options, with seed, output_dir and
     disable_tqdm. `metrics` gives the title for each name in the records. `jobs` is the default of --jobs.
-    Runs that have finished before are skipped. Call this under a `__main__` guard.
+    A finished run is skipped unless a file that it read has changed. Call this under a `__main__` guard.
     """
     with exit_status():
         flags = _read_flags(jobs)
@@ -45,12 +45,16 @@ def compare(
         with run_folder.locked(folder):
             results = run_arms(run, arms, seeds, folder, flags["jobs"])
 
-        table = table_of(results, metrics)
-        run_folder.write(folder / "table.csv", as_csv(table, seeds))
-        say(as_text(table, seeds))
+        table = table_of(results, list(metrics))
+        run_folder.write(folder / "table.csv", as_csv(table, list(metrics.values())))
+        say(f"Mean ± standard deviation over seeds {', '.join(map(str, seeds))}")
+        say(as_text(table, list(metrics.values())))
         say(f"The table is {folder / 'table.csv'}.")
         if find_spec("matplotlib"):
-            _draw(results, metrics, folder / "picture.svg")
+            panels = {}
+            for name, title in metrics.items():
+                panels[title] = {arm: report.series(runs, name) for arm, runs in results.items()}
+            run_folder.write(folder / "picture.svg", report.picture(panels, has_legend=len(arms) > 1))
             say(f"The picture is {folder / 'picture.svg'}.")
         else:
             warn("the picture needs matplotlib: pip install matplotlib")
@@ -71,20 +75,3 @@ def _read_flags(jobs: int | None) -> dict[str, Any]:
     if flags["jobs"] < 1:
         raise UserError(f"--jobs must be at least 1, not {flags['jobs']}")
     return flags
-
-
-def _draw(results: Results, metrics: dict[str, str], file: Path) -> None:
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
-    # The same runs give the same small file, and a $ in a label stays a $.
-    with rc_context({"svg.hashsalt": "", "svg.fonttype": "none", "text.parse_math": False}):
-        figure = Figure(figsize=(3.8 * len(metrics), 3), layout="constrained")
-        for n, (name, title) in enumerate(metrics.items(), 1):
-            axes = figure.add_subplot(1, len(metrics), n)
-            report.draw(axes, {arm: report.series(runs, name) for arm, runs in results.items()})
-            axes.set_title(title, fontsize=10)
-        if len(results) > 1:
-            figure.legend(axes.lines, list(results), loc="outside lower center", ncols=4, frameon=False)
-        with run_folder.atomically(file) as draft:
-            figure.savefig(draft, format="svg", metadata={"Date": None, "Creator": None})

@@ -6,6 +6,8 @@ import re
 import statistics
 from typing import NamedTuple
 
+import numpy as np
+
 from plaingrpo import UserError, report
 from plaingrpo.lab._runs import Results
 
@@ -22,12 +24,8 @@ class Line(NamedTuple):
     differences: list[list[float]]  # for each metric, from the first arm on the same seed; or empty
 
 
-class Table(NamedTuple):
-    titles: list[str]
-    lines: list[Line]  # where the first arm started, and then where each arm ended
-
-
-def table_of(results: Results, metrics: dict[str, str]) -> Table:
+def table_of(results: Results, names: list[str]) -> list[Line]:
+    """Where the first arm started, and then where each arm ended."""
     first, *others = results
 
     def measured(arm: str, name: str) -> list[list[float]]:
@@ -37,47 +35,38 @@ def table_of(results: Results, metrics: dict[str, str]) -> Table:
             raise UserError(f"not every run of {arm!r} logged {name}. The first has: {', '.join(logged)}")
         return list(points.values())
 
-    baseline = [measured(first, name)[-1] for name in metrics]
-    lines = [Line("start", [measured(first, name)[0] for name in metrics], []), Line(first, baseline, [])]
+    baseline = [measured(first, name)[-1] for name in names]
+    lines = [Line("start", [measured(first, name)[0] for name in names], []), Line(first, baseline, [])]
     for arm in others:
-        values = [measured(arm, name)[-1] for name in metrics]
-        lines.append(Line(arm, values, list(map(_minus, values, baseline))))
-    return Table(list(metrics.values()), lines)
+        values = [measured(arm, name)[-1] for name in names]
+        lines.append(Line(arm, values, np.subtract(values, baseline).tolist()))
+    return lines
 
 
-def _minus(ours: list[float], theirs: list[float]) -> list[float]:
-    return [a - b for a, b in zip(ours, theirs, strict=True)]
-
-
-def as_text(table: Table, seeds: list[int]) -> str:
-    cells = [["", *table.titles]]
-    differences = [["", *table.titles]]
-    for line in table.lines:
-        cells.append([line.label, *map(report.with_spread, line.values)])
-        if line.differences:
-            differences.append([line.label, *(report.with_spread(x, "+.3f") for x in line.differences)])
-
-    text = f"Mean ± standard deviation over seeds {', '.join(map(str, seeds))}\n\n{_aligned(cells)}\n"
-    if len(differences) > 1:
-        text += f"\nThe difference from {table.lines[1].label}, seed by seed\n\n{_aligned(differences)}\n"
+def as_text(table: list[Line], titles: list[str]) -> str:
+    cells = [[line.label, *map(report.with_spread, line.values)] for line in table]
+    text = _aligned([["", *titles], *cells])
+    cells = [[line.label, *(report.with_spread(x, "+.3f") for x in line.differences)] for line in table[2:]]
+    if cells:
+        text += f"\nThe difference from {table[1].label}, seed by seed\n" + _aligned([["", *titles], *cells])
     return text
 
 
 def _aligned(cells: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("   ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
+    return "\n" + "".join("   ".join(map(str.ljust, line, widths)).rstrip() + "\n" for line in cells)
 
 
-def as_csv(table: Table, seeds: list[int]) -> bytes:
+def as_csv(table: list[Line], titles: list[str]) -> bytes:
     header = ["arm", "seeds"]
-    for title in table.titles:
+    for title in titles:
         header += [f"{title} {column}" for column in ("mean", "std", "difference", "difference std")]
 
     file = io.StringIO()
     writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(map(_kept_as_text, header))
-    for line in table.lines:
-        cells: list[object] = [_kept_as_text(line.label), len(seeds)]
+    for line in table:
+        cells: list[object] = [_kept_as_text(line.label), len(line.values[0])]
         for n, values in enumerate(line.values):
             cells += _mean_and_std(values)
             cells += _mean_and_std(line.differences[n]) if line.differences else [None, None]

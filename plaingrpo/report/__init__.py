@@ -2,7 +2,7 @@
 
 from plaingrpo.report._comparison import compare_runs
 from plaingrpo.report._curves import Records as Records
-from plaingrpo.report._curves import draw as draw
+from plaingrpo.report._curves import picture as picture
 from plaingrpo.report._curves import series as series
 from plaingrpo.report._curves import with_spread as with_spread
 from plaingrpo.report._run import write_or_warn as write_or_warn

@@ -1,12 +1,11 @@
 """Which charts a page has, and each of them as an SVG image."""
 
 import base64
-import io
 import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from plaingrpo.report._curves import Records, Series, draw, is_all_zero, series
+from plaingrpo.report._curves import Records, Series, picture, series
 
 _MOST_CHARTS = 60  # bounds the page's size, however many metrics a user logs
 _SPLITS = {"training": "", "evaluation": "eval_", "evaluation, greedy": "eval_greedy_"}  # and their prefixes
@@ -22,20 +21,18 @@ _REWARD = _Metric("reward", "Reward", "The mean over completions.")
 _USUAL = [
     _Metric("frac_reward_zero_std", "Tied groups", "The share whose rewards all tie. Those teach nothing."),
     _Metric("completions/mean_length", "Completion length", "Tokens, with the stop token."),
-    _Metric("entropy", "Entropy", "Nats a token. Without KL, training leaves out the groups that tie."),
+    _Metric("entropy", "Entropy", "Nats a token."),
     _Metric("kl", "KL to the reference", "Nats a token."),
     _Metric("clip_ratio/region_mean", "Clipping", "The share of tokens that were clipped."),
     _Metric("cispo_clip_ratio", "Capped weights", "The share of tokens at CISPO's cap."),
     _Metric("tools/call_frequency", "Tool calls", "In an episode."),
     _Metric("grad_norm", "Gradient norm", "Before it is clipped."),
 ]
-# The other names that a run logs by itself. Any further name is the user's own.
-_NOT_DRAWN = re.compile(
-    r"step|mode|epoch|num_tokens|learning_rate|loss|reward_std|greedy_reward|turns|pass@\d+"
-    r"|frac_(unscored|tokens_scored)|(step|sampling|communication)_time|runtime|(samples|steps)_per_second"
-    r"|completions/(clipped_ratio|(mean|min|max)(_terminated)?_length)|clip_ratio/(low|high)_(mean|min|max)"
-    r"|rewards/.*/(mean|std)|sampling/sampling_logp_difference/max|dynamic_sampling/(rounds|reward)"
-    r"|tools/failure_frequency"
+# The other names that a run logs by itself, each up to any / or @. A further name is the user's own.
+_NOT_DRAWN = set(
+    "step mode epoch num_tokens learning_rate loss reward_std reward_stderr greedy_reward turns pass "
+    "frac_unscored frac_tokens_scored step_time sampling_time communication_time runtime samples_per_second "
+    "steps_per_second completions clip_ratio rewards sampling dynamic_sampling tools".split()
 )
 
 
@@ -55,7 +52,7 @@ class Charts:
     def add(self, title: str, meaning: str, curves: dict[str, Series], has_legend: bool) -> None:
         if not any(curves.values()):
             return
-        if is_all_zero(curves):
+        if not any(any(values) for curve in curves.values() for values in curve.values()):
             self.always_zero.append(title)
         elif len(self.drawn) == _MOST_CHARTS:
             self.beyond_limit += 1
@@ -89,7 +86,7 @@ def _metrics(runs: list[Records]) -> list[_Metric]:
         function = re.fullmatch("rewards/(.*)/mean", name)
         if function:
             scores.append(_Metric(name, f"Reward: {function[1]}", "Its own score, before its weight."))
-        elif name not in usual and not _NOT_DRAWN.fullmatch(name):
+        elif name not in usual and re.split("[/@]", name)[0] not in _NOT_DRAWN:
             own.append(_Metric(name, name, "Logged by your own code."))
     if len(scores) == 1:  # it is the reward
         scores = []
@@ -109,13 +106,4 @@ def _logged_names(runs: list[Records]) -> list[str]:
 
 
 def _svg(curves: dict[str, Series], has_legend: bool) -> str:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(3.6, 2.4))
-    axes = figure.add_axes((0.17, 0.18, 0.8, 0.76))
-    draw(axes, curves)
-    if has_legend:
-        axes.legend(fontsize=9, frameon=False)
-    file = io.BytesIO()
-    figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
-    return base64.b64encode(file.getvalue()).decode()
+    return base64.b64encode(picture({"": curves}, has_legend)).decode()

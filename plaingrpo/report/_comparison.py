@@ -1,5 +1,6 @@
-"""Several runs on one page. Runs of one program that differ only in their seed become one arm."""
+"""Several runs on one page. Runs that differ in nothing but their seed become one arm."""
 
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,22 +16,21 @@ from plaingrpo.report._task import task_in_words
 
 _DIGEST_SHOWN = 7  # characters
 _SPLITS = {"reward": "training", "eval_reward": "evaluation", "eval_greedy_reward": "greedy"}
+_INPUTS = {
+    "model": "model",
+    "train_data": "data",
+    "eval_data": "evaluation data",
+    "sft_data": "demonstrations",
+}
 
 
 class _Run(NamedTuple):
     folder: Path
     config: dict[str, Any]
     settings: dict[str, Any]  # the options that could change its curves, but for the seed
-    program: str  # the script's name
-    digest: str | None  # of the script; a folder from an older release has no copy of it
-    function_files: dict[str, str]  # the digest of each file that holds a reward, an environment or a tool
-
-    def is_same_arm(self, other: "_Run") -> bool:
-        has_same_functions = set(self.function_files.values()) == set(other.function_files.values())
-        return self.settings == other.settings and self.is_same_program(other) and has_same_functions
-
-    def is_same_program(self, other: "_Run") -> bool:
-        return (self.digest or self.program) == (other.digest or other.program)
+    versions: dict[
+        str, str
+    ]  # the name of its script, its model, its data and each file of functions, by digest
 
 
 class _Line(NamedTuple):
@@ -50,11 +50,13 @@ def compare_runs(folders: Sequence[str | os.PathLike[str]], output: str | os.Pat
     if output.suffix.lower() not in (".html", ".htm") or not runs:
         raise UserError(f"name at least one run, and an output that ends in .html (it is {output})")
 
-    arms = _arms(runs)
+    arms: dict[str, list[_Run]] = {}
+    for run in runs:
+        arms.setdefault(json.dumps([run.settings, sorted(run.versions)], sort_keys=True), []).append(run)
     lines = []
     curves = []
     repeats = []
-    for n, arm in enumerate(arms):
+    for n, arm in enumerate(arms.values()):
         names = [run.folder.name for run in arm]
         lines.append(_Line(_label(arm[0], runs), colour(n), names, _last_rewards(arm)))
         curves.append([run_folder.curves(run.folder) for run in arm])
@@ -76,9 +78,14 @@ def compare_runs(folders: Sequence[str | os.PathLike[str]], output: str | os.Pat
 
 def _read(folder: Path) -> _Run:
     config = run_folder.read_run(folder)
-    program = config["inputs"].get("program", "grpo.py")
-    digest = run_folder.program_digest(folder)
-    return _Run(folder, config, _settings(config), program, digest, config["inputs"].get("code", {}))
+    inputs = config["inputs"]
+    program = inputs.get("program", "grpo.py")
+    versions = {run_folder.program_digest(folder) or program: program}  # format 1 kept no copy of it
+    versions |= {digest: name for name, digest in inputs.get("code", {}).items()}
+    if config.get("eval_holdout") and inputs.get("data_files"):  # the seed splits the rows, but not the files
+        inputs = {"model": inputs["model"], "train_data": inputs["data_files"]}
+    versions |= {inputs[key]: name for key, name in _INPUTS.items() if inputs.get(key)}
+    return _Run(folder, config, _settings(config), versions)
 
 
 def _settings(config: dict[str, Any]) -> dict[str, Any]:
@@ -95,30 +102,12 @@ def _settings(config: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _arms(runs: list[_Run]) -> list[list[_Run]]:
-    arms: list[list[_Run]] = []
-    for run in runs:
-        for arm in arms:
-            if run.is_same_arm(arm[0]):
-                arm.append(run)
-                break
-        else:
-            arms.append([run])
-    return arms
-
-
 def _label(run: _Run, runs: list[_Run]) -> str:
     """What sets this run apart from any of the others."""
     words = []
-    of_other_programs = [other for other in runs if not run.is_same_program(other)]
-    if of_other_programs:
-        words.append(run.program)
-    if any(other.program == run.program for other in of_other_programs):
-        words.append(_version(run.digest))
-    for name, digest in run.function_files.items():
-        if any(digest not in other.function_files.values() for other in runs):
-            words += [name, _version(digest)]
-
+    for digest, name in run.versions.items():
+        if any(digest not in other.versions for other in runs):
+            words.append(f"{name} (version {digest[:_DIGEST_SHOWN]})")
     differing = {}
     for name, value in run.settings.items():
         if any(other.settings.get(name) != value for other in runs):
@@ -126,10 +115,6 @@ def _label(run: _Run, runs: list[_Run]) -> str:
     if differing:
         words.append(as_flags(differing))
     return " ".join(words) or "The same options"
-
-
-def _version(digest: str | None) -> str:
-    return f"(version {digest[:_DIGEST_SHOWN]})" if digest else "(version unknown)"
 
 
 def _repeated_seeds(arm: list[_Run]) -> list[str]:

@@ -1,8 +1,11 @@
 """A metric over the updates of several runs, and its drawing: their mean, with a band."""
 
+import io
 import math
 import statistics
 from typing import Any
+
+import numpy as np
 
 Records = list[dict[str, Any]]  # of one run
 Series = dict[int, list[float]]  # at each step, each run's value
@@ -34,44 +37,43 @@ def with_spread(values: list[float], style: str = ".3f") -> str:
     return f"{mean} ± {statistics.stdev(values):.3f}" if len(values) > 1 else mean
 
 
-def is_all_zero(curves: dict[str, Series]) -> bool:
-    return not any(any(values) for curve in curves.values() for values in curve.values())
-
-
 def colour(n: int) -> str:
     return _COLOURS[n % len(_COLOURS)]
 
 
-def draw(axes: Any, curves: dict[str, Series]) -> None:
-    """Draw each labelled curve on matplotlib's axes. Its colour comes from its place among them."""
+def picture(panels: dict[str, dict[str, Series]], has_legend: bool) -> bytes:
+    """An SVG image with a titled panel for each set of labelled curves. A curve's place gives its colour."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    for n, (label, curve) in enumerate(curves.items()):
-        if curve:
-            _draw_one(axes, _thinned(curve), label, colour(n))
-    if is_all_zero(curves):
-        axes.set_ylim(-0.05, 1)
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
-    axes.set_xlabel("updates", fontsize=9)
-    axes.tick_params(labelsize=9)
-    axes.grid(color="#e4e7eb")
-    axes.spines[["top", "right"]].set_visible(False)
+    # The same runs give the same small file, and a $ in a label stays a $.
+    with rc_context({"svg.hashsalt": "", "svg.fonttype": "none", "text.parse_math": False, "font.size": 9}):
+        figure = Figure(figsize=(3.8 * len(panels), 2.8), layout="constrained")
+        lines = {}
+        for place, (title, curves) in enumerate(panels.items(), 1):
+            axes = figure.add_subplot(1, len(panels), place, title=title, xlabel="updates")
+            for n, (label, curve) in enumerate(curves.items()):
+                if curve:
+                    lines[label] = _draw_one(axes, _thinned(curve), colour(n))
+            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+            axes.grid(color="#e4e7eb")
+            axes.spines[["top", "right"]].set_visible(False)
+        if has_legend:
+            figure.legend(lines.values(), lines, loc="outside lower center", ncols=4, frameon=False)
+        file = io.BytesIO()
+        figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
+    return file.getvalue()
 
 
-def _draw_one(axes: Any, curve: Series, label: str, colour: str) -> None:
+def _draw_one(axes: Any, curve: Series, colour: str) -> Any:
+    """The runs' mean as a line, which is returned, in a band from the lowest to the highest."""
     steps = list(curve)
-    if len(steps) <= 2:
-        style = "o:"  # dotted, since nothing was measured in between
-    elif len(steps) < _FEW_POINTS:
-        style = ".-"
-    else:
-        style = "-"
-    means = [statistics.mean(values) for values in curve.values()]
-    axes.plot(steps, means, style, color=colour, label=label, linewidth=1.4)
-    if len(curve[steps[0]]) > 1:
-        lowest = [min(values) for values in curve.values()]
-        highest = [max(values) for values in curve.values()]
-        axes.fill_between(steps, lowest, highest, color=colour, alpha=0.15, linewidth=0)
+    runs = np.array(list(curve.values()))  # [steps, runs]
+    axes.fill_between(steps, runs.min(1), runs.max(1), color=colour, alpha=0.15, linewidth=0)
+    marker = "." if len(steps) < _FEW_POINTS else ""
+    style = ":" if len(steps) <= 2 else "-"  # dotted, since nothing was measured in between
+    return axes.plot(steps, runs.mean(1), marker + style, color=colour, linewidth=1.4)[0]
 
 
 def _thinned(curve: Series) -> Series:
@@ -81,6 +83,5 @@ def _thinned(curve: Series) -> Series:
     thinned = {}
     for start in range(0, len(steps), width):
         window = steps[start : start + width]
-        runs = zip(*(curve[step] for step in window), strict=True)
-        thinned[window[-1]] = [statistics.mean(values) for values in runs]
+        thinned[window[-1]] = np.mean([curve[step] for step in window], 0).tolist()
     return thinned

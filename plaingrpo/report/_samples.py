@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
-from plaingrpo import run_folder
+from plaingrpo import UserError, run_folder
 from plaingrpo.console import fold_repeats
 
 # These bound the page's size, however long the run.
@@ -74,8 +74,7 @@ def samples_of(folder: Path) -> Samples:
     if not steps:
         return Samples(split, [])
 
-    file = folder / "tokenizer.json"
-    tokenizer = Tokenizer.from_file(str(file)) if file.exists() else None
+    tokenizer = _tokenizer(folder / "tokenizer.json")
     labels = {steps[len(steps) // 2]: "Middle", steps[-1]: "Late", steps[0]: "Early"}  # the last name wins
     moments = []
     is_per_token = False
@@ -84,6 +83,15 @@ def samples_of(folder: Path) -> Samples:
         moments.append(Moment(label, step, [_group(line, tokenizer) for line in lines[:_GROUPS_SHOWN]]))
         is_per_token |= any("token_advantages" in line for line in lines)
     return Samples(split, moments, is_per_token)
+
+
+def _tokenizer(file: Path) -> Tokenizer | None:
+    try:
+        return Tokenizer.from_file(str(file)) if file.exists() else None
+    except Exception as error:  # the library raises the base class
+        raise UserError(
+            f"{file} is damaged ({error}): copy the model's there, or delete it to see ids"
+        ) from error
 
 
 def _teaches_nothing(line: dict[str, Any]) -> bool:

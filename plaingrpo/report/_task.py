@@ -29,17 +29,17 @@ def task_in_words(config: dict[str, Any]) -> str:
 
 
 def _task(config: dict[str, Any]) -> str:
-    arguments = config["inputs"].get("arguments") or ""
-    files = config.get("train_file")
-    is_recipes_data = not files or (config.get("task") == "gsm8k" and "/gsm8k" in str(files))
     if config.get("replay"):
         return f"to learn from the groups that are recorded in {_names(config['replay'])}"
-    if "train_dataset=" not in arguments and config.get("task") in _BUILT_IN and is_recipes_data:
-        return _BUILT_IN[config["task"]]
-    files = files or config.get("eval_file") or config.get("sft_file")
-    if "train_dataset=" in arguments or not files:
-        return "to answer the prompts that were passed from Python"
-    return f"to answer the prompts in {_names(files)}"
+    if "train_dataset" not in (config["inputs"].get("arguments") or ""):
+        files = config.get("train_file")
+        is_recipes_data = not files or (config.get("task") == "gsm8k" and "/gsm8k" in str(files))
+        if config.get("task") in _BUILT_IN and is_recipes_data:
+            return _BUILT_IN[config["task"]]
+        files = files or config.get("eval_file") or config.get("sft_file")
+        if files:
+            return f"to answer the prompts in {_names(files)}"
+    return "to answer the prompts that were passed from Python"
 
 
 def _names(files: str | list[str]) -> str:
