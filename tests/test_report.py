@@ -188,7 +188,7 @@ def test_runs_on_an_edited_data_file_are_another_arm(base, no_drawing, option):
         rows = write_rows("rows.jsonl", [{"prompt": f"{prompt}{n}"} for n in range(2)])
         folders.append(run(base | {option: rows}, seed=seed, max_steps=1).path)
     text = Page(compare_runs(folders, "all.html")).text
-    assert re.findall(r"data \(version \w+\)(\d) run", text) == ["2", "1"]
+    assert re.findall(rf"{option} \(version \w+\)(\d) run", text) == ["2", "1"]
 
 
 def test_a_damaged_tokenizer_is_named(base, no_drawing):

@@ -31,7 +31,11 @@ _NOT_PLAIN = (
     "use_dora use_qalora use_bdlora lora_bias fan_in_fan_out rank_pattern alpha_pattern modules_to_save "
     "layer_replication target_parameters trainable_token_indices alora_invocation_tokens arrow_config"
 ).split()
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # others, such as PiSSA's, change the base too
+_PLAIN: dict[str, list[object]] = {
+    "peft_type": ["LORA"],
+    "bias": [None, "none"],
+    "init_lora_weights": [None, True, False, "gaussian", "eva", "orthogonal"],  # PiSSA changes the base too
+}
 _WRAPPER = re.compile(r"\b(_\w+|base)\.")  # in a name: torch.compile's _orig_mod and its like, and our own
 _SAME_ROW = 0.05  # rows of the head are twins if their distance is below this share of a usual row's length
 
@@ -205,16 +209,13 @@ def load_adapter(model: Transformer, folder: Path) -> None:
 
 
 def _check_is_plain(config: dict[str, Any], folder: Path) -> None:
-    is_plain = {name: not config.get(name) for name in _NOT_PLAIN}
-    is_plain["peft_type"] = config.get("peft_type") == "LORA"
-    is_plain["bias"] = config.get("bias", "none") == "none"
-    is_plain["init_lora_weights"] = config.get("init_lora_weights", True) in _PLAIN_STARTS
-    for name, is_fine in is_plain.items():
-        if not is_fine:
-            raise UserError(
-                f"{folder} is no plain LoRA adapter: it has {name}={config.get(name)!r}. "
-                "Merge it with peft's merge_and_unload(), and start from the saved result."
-            )
+    changed = [name for name in _NOT_PLAIN if config.get(name)]
+    changed += [name for name, plain in _PLAIN.items() if config.get(name) not in plain]
+    if changed:
+        raise UserError(
+            f"{folder} is no plain LoRA adapter: it has {changed[0]}={config.get(changed[0])!r}. "
+            "Merge it with peft's merge_and_unload(), and start from the saved result."
+        )
 
 
 def save_adapter(model: Transformer, source: Source, base: tuple[str, str | None], folder: Path) -> None:

@@ -1,36 +1,27 @@
 """Several runs on one page. Runs that differ in nothing but their seed become one arm."""
 
-import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from plaingrpo import UserError, run_folder
-from plaingrpo.config import NOT_OPTIONS, Config, as_flags, declared
+from plaingrpo.config import as_flags, as_list, differing_settings, settings_of
 from plaingrpo.console import count, warn
 from plaingrpo.report._charts import charts_of
 from plaingrpo.report._curves import colour, series, with_spread
 from plaingrpo.report._page import write_page
 from plaingrpo.report._task import task_in_words
 
-_DIGEST_SHOWN = 7  # characters
+_SCRIPT = "the training script"  # two of a run's settings
+_FUNCTIONS = "the code of the functions"
 _SPLITS = {"reward": "training", "eval_reward": "evaluation", "eval_greedy_reward": "greedy"}
-_INPUTS = {
-    "model": "model",
-    "train_data": "data",
-    "eval_data": "evaluation data",
-    "sft_data": "demonstrations",
-}
 
 
 class _Run(NamedTuple):
     folder: Path
     config: dict[str, Any]
-    settings: dict[str, Any]  # the options that could change its curves, but for the seed
-    versions: dict[
-        str, str
-    ]  # the name of its script, its model, its data and each file of functions, by digest
+    settings: dict[str, Any]  # all that could change its curves, but for the seed
 
 
 class _Line(NamedTuple):
@@ -50,9 +41,12 @@ def compare_runs(folders: Sequence[str | os.PathLike[str]], output: str | os.Pat
     if output.suffix.lower() not in (".html", ".htm") or not runs:
         raise UserError(f"name at least one run, and an output that ends in .html (it is {output})")
 
-    arms: dict[str, list[_Run]] = {}
+    arms: dict[int, list[_Run]] = {}  # by the number of the arm's first run
     for run in runs:
-        arms.setdefault(json.dumps([run.settings, sorted(run.versions)], sort_keys=True), []).append(run)
+        first = next(
+            n for n, other in enumerate(runs) if not differing_settings(run.settings, other.settings)
+        )
+        arms.setdefault(first, []).append(run)
     lines = []
     curves = []
     repeats = []
@@ -78,43 +72,26 @@ def compare_runs(folders: Sequence[str | os.PathLike[str]], output: str | os.Pat
 
 def _read(folder: Path) -> _Run:
     config = run_folder.read_run(folder)
-    inputs = config["inputs"]
-    program = inputs.get("program", "grpo.py")
-    versions = {run_folder.program_digest(folder) or program: program}  # format 1 kept no copy of it
-    versions |= {digest: name for name, digest in inputs.get("code", {}).items()}
-    if config.get("eval_holdout") and inputs.get("data_files"):  # the seed splits the rows, but not the files
-        inputs = {"model": inputs["model"], "train_data": inputs["data_files"]}
-    versions |= {inputs[key]: name for key, name in _INPUTS.items() if inputs.get(key)}
-    return _Run(folder, config, _settings(config), versions)
-
-
-def _settings(config: dict[str, Any]) -> dict[str, Any]:
-    options = declared(Config)
-    settings = {name: option.default for name, option in options.items()} | config
-    for name in config.get("derived", ()):  # nobody chose these
-        settings[name] = None
-    inputs = config["inputs"]  # these also name the functions that were passed from Python
-    settings |= {"reward": inputs.get("rewards"), "env": inputs.get("env"), "tools": inputs.get("tools")}
-
-    of_the_folder = [name for name, option in options.items() if option.topic == "The run folder"]
-    for name in ["seed", *NOT_OPTIONS, *of_the_folder]:
-        settings.pop(name, None)
-    return settings
+    settings = settings_of(config, folder)
+    del settings["--seed"]
+    settings.setdefault(_SCRIPT, config["inputs"].get("program", "grpo.py"))  # format 1 kept no copy of it
+    return _Run(folder, config, settings)
 
 
 def _label(run: _Run, runs: list[_Run]) -> str:
     """What sets this run apart from any of the others."""
-    words = []
-    for digest, name in run.versions.items():
-        if any(digest not in other.versions for other in runs):
-            words.append(f"{name} (version {digest[:_DIGEST_SHOWN]})")
-    differing = {}
-    for name, value in run.settings.items():
-        if any(other.settings.get(name) != value for other in runs):
-            differing[name] = "none" if value is None else value
-    if differing:
-        words.append(as_flags(differing))
-    return " ".join(words) or "The same options"
+    differing = {name for other in runs for name in differing_settings(run.settings, other.settings)}
+    inputs = run.config["inputs"]
+    files = {_SCRIPT: inputs.get("program", "grpo.py"), _FUNCTIONS: ", ".join(inputs.get("code", ()))}
+    versions = []
+    flags = {}
+    for name in sorted(differing):
+        value = run.settings[name]
+        if name.startswith("--"):
+            flags[name.removeprefix("--")] = "none" if value is None else value
+        else:
+            versions.append(f"{files.get(name, name)} (version {'_'.join(as_list(value))})")
+    return " ".join([*versions, as_flags(flags)]).strip() or "The same options"
 
 
 def _repeated_seeds(arm: list[_Run]) -> list[str]:
