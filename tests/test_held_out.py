@@ -98,12 +98,15 @@ def test_demonstrations_of_evaluated_questions_are_left_out(model, template):
 def test_a_replay_trains_on_no_other_mode_and_no_evaluated_question(model, capsys):
     encode = open_model(Config(model=model)).chat.encode
     groups = []
-    for n, mode in enumerate(["train", None, "train", "train", "eval", "test", "validation"]):
+    for n, mode in enumerate([" Train", None, "train", "train", "eval", "test", "validation"]):
         ids = encode(chat(f"What is {n} + 1?", system="Be brief." * (n == 3))["messages"])
         groups.append({"mode": mode, "prompt_ids": ids, "completion_ids": [[9], [8]], "rewards": [n, 0]})
+        groups[-1]["completions"] = ["\boxed", "\frac"]  # a model may sample any control character
     task, _ = opened(model, replay=groups, eval_file=sums([2, 3]), num_generations=2)
     assert [rollout.reward for rollout in task.recorded(list(range(len(task))))] == [0, 0, 1, 0]
-    assert "3 whose mode is not train, and 2 whose question" in capsys.readouterr().out
+    out = capsys.readouterr().out
+    assert "1 group whose mode is test" in out
+    assert "2 groups whose question" in out
 
 
 def test_a_run_that_left_rows_out_resumes(base):

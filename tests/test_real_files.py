@@ -110,6 +110,7 @@ def test_half_a_question_is_known_by_its_answers_whatever_its_name(model):
     rows = [{"scene": f"Ada keeps {n} goats.", "question": "How many?", "answer": n} for n in (3, 8)]
     with pytest.raises(UserError, match="scene looks like a part of the question"):
         opened(model, rows)
+    assert len(opened(model, [row | {"scene": "my own set"} for row in rows])) == 2
 
 
 @pytest.mark.parametrize(

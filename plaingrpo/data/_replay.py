@@ -1,6 +1,7 @@
 """Reads the groups of a rollouts.jsonl, to train on them in place of samples."""
 
 import hashlib
+from collections import Counter
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
@@ -57,11 +58,11 @@ def weighs_again(cfg: Config) -> bool:
 def read_replay(path: Path, loader: Loader, held_out: HeldOut) -> Replay:
     chat = loader.chat
     replay = Replay(str(path), chat)
-    of_other_modes = 0
-    evaluated = 0
+    left_out: Counter[str] = Counter()  # by the reason
     for number, line in read_rows(path, ()):
-        if line.get("mode") not in (None, "train"):
-            of_other_modes += 1
+        mode = str(line.get("mode") or "train").strip().lower()
+        if mode != "train":
+            left_out[f"whose mode is {excerpt(mode)}"] += 1
             continue
         try:
             group = _group(line, len(replay), chat, loader.cfg)
@@ -74,14 +75,17 @@ def read_replay(path: Path, loader: Loader, held_out: HeldOut) -> Replay:
         asked = _asked(ids, chat) if held_out.prompts else []  # only an evaluation needs a tokenizer
         problem = Problem(ids, pictures=pictures, asked=asked, number=len(replay) + 1)
         if problem in held_out:
-            evaluated += 1
+            left_out["whose question is evaluated"] += 1
         else:
             replay.problems.append(problem)
             replay.groups.append(group)
-    left_out = f"{of_other_modes:,} whose mode is not train, and {evaluated:,} whose question is evaluated"
+    for reason, groups in left_out.items():
+        say(f"Left out {count(groups, 'group')} {reason}.")
     if not replay:
-        raise UserError(f"{path} holds no training groups. It has {left_out}.")
-    say(f"Replaying {count(len(replay), 'group')} from {path}. Left out: {left_out}.")
+        raise UserError(
+            f"{path} holds no training groups: each needs the mode train, and no evaluated question"
+        )
+    say(f"Replaying {count(len(replay), 'group')} from {path}.")
     return replay
 
 

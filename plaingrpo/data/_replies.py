@@ -162,13 +162,13 @@ def _with_thought(message: Message) -> str:
 def _read_back(begun: str, reply: str, message: Message) -> str:
     """The `reply`, if behind `begun` it says all that the message says, and opens each tag once."""
     written = _with_thought(message)
-    names = [call["function"]["name"] for call in message.get("tool_calls", [])]
-    for piece in [*_THINK_TAGS.split(written), *names]:
-        if piece.strip().removeprefix(_tag_at_end(begun)).strip() not in reply:
-            raise UserError(f"the chat template drops {excerpt(repr(piece))}. See --chat_template_path.")
     for tag in _TAG.findall(begun):
         if tag in written and tag in reply:
             raise UserError(f"the prompt has opened {tag} already, and the reply opens it again. Keep one.")
     if _THINK_TAGS.findall(begun + reply) not in ([], [_OPEN, _CLOSE]):
         raise UserError(f"a reply's thought must open once and close once, as in {_OPEN}...{_CLOSE}")
+    names = [call["function"]["name"] for call in message.get("tool_calls", [])]
+    for piece in [*_THINK_TAGS.split(written), *names]:
+        if piece.strip().removeprefix(_tag_at_end(begun)).strip() not in reply:
+            raise UserError(f"the chat template drops {excerpt(repr(piece))}. See --chat_template_path.")
     return reply
