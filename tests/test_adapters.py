@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from plaingrpo import UserError
 from plaingrpo.grpo import Config
 from plaingrpo.journal import load_checkpoint
-from plaingrpo.models import load, make_trainable
+from plaingrpo.models import load
 from plaingrpo.models._lora import refuse_frozen_twins
 
 from helpers import END, ROOT, close, run, write_model
@@ -117,9 +117,8 @@ def test_lora_does_not_teach_an_ending_that_its_frozen_head_cannot_single_out(mo
     head = policy.lm_head.weight.detach()
     head[7] = head[1]  # only in the prompt
     head[5] = 1.01 * head[END]
-    refuse_frozen_twins(policy, chat, examples)  # the head trains
-    make_trainable(policy, Config(lora_r=2))
+    refuse_frozen_twins(policy, chat, Config(), examples)  # the head trains
     with pytest.raises(UserError, match=r"LoRA cannot teach <\|im_end\|>"):
-        refuse_frozen_twins(policy, chat, examples)
+        refuse_frozen_twins(policy, chat, Config(lora_r=2), examples)
     head[5] = -head[END]
-    refuse_frozen_twins(policy, chat, examples)
+    refuse_frozen_twins(policy, chat, Config(lora_r=2), examples)

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from plaingrpo import UserError
-from plaingrpo.config import as_flags
+from plaingrpo.config import Config, as_flags
 from plaingrpo.console import count
 from plaingrpo.model import Transformer
 from plaingrpo.models._chat import Chat
@@ -128,22 +128,23 @@ def plain_weights(model: Transformer, merged: bool, ranks: Ranks = ALONE) -> dic
 
 
 @torch.no_grad()
-def refuse_frozen_twins(model: Transformer, chat: Chat, examples: list[dict[str, Any]]) -> None:
+def refuse_frozen_twins(model: Transformer, chat: Chat, cfg: Config, examples: list[dict[str, Any]]) -> None:
     """Refuse to teach a marker, such as the end of a turn, that a frozen head cannot tell from other tokens.
 
     Tokens that pretraining never met have nearly equal rows, and so nearly equal logits for any hidden state.
     """
-    if model.lm_head.weight.requires_grad:
+    if model.lm_head.weight.requires_grad and not cfg.lora_r:
         return
     head = model.lm_head.weight.float()  # [V, C]
+    reach = _SAME_ROW * head.norm(dim=1).median()
     taught = {n for example in examples for n in compress(example["input_ids"], example["completion_mask"])}
     for token in sorted(taught & chat.tokenizer.added.keys()):
         distances = torch.cdist(head[token, None], head)[0]
-        twins = set((distances <= _SAME_ROW * head.norm(dim=1).median()).nonzero()[:, 0].tolist())
-        if twins - {token} - chat.stop_ids:
+        twins = set((distances <= reach).nonzero()[:, 0].tolist()) - {token} - chat.stop_ids
+        if twins:
             raise UserError(
                 f"LoRA cannot teach {chat.decode([token], special=True)}: it freezes the head, in which that "
-                f"token's row is untrained, and all but equal to {count(len(twins) - 1, 'other')}. Warm up "
+                f"token's row is untrained, and all but equal to {count(len(twins), 'other')}. Warm up "
                 "without LoRA, or start from a model that knows the token, such as an instruction-tuned one."
             )
 
