@@ -68,6 +68,12 @@ def test_an_adapter_that_we_would_misread_is_refused(first, change, cause):
         load(file.parent)
 
 
+def test_a_rank_that_is_written_with_a_point_is_that_rank(first):
+    file = first / "adapter/adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"r": 2.0}))
+    close(hidden(load(file.parent, "float64")), hidden(load(first / "final", "float64")))
+
+
 def scale_weights(adapter, factor, matrix="lora_"):
     file = Path(adapter, "adapter_model.safetensors")
     save_file({name: x * (factor if matrix in name else 1) for name, x in load_file(file).items()}, file)

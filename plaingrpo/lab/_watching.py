@@ -12,6 +12,7 @@ from plaingrpo.models import file_digest
 
 IN_A_WORKER = "PLAINGRPO_LAB_WORKER"  # an environment variable of the processes that make runs
 _NOT_THE_USERS = (sysconfig.get_path("stdlib"), "/proc/", "/sys/", "/dev/")
+_OF_LIBRARIES = {"site-packages", "dist-packages", "matplotlib", ".matplotlib"}  # the last two cache fonts
 
 
 def state_of(name: str) -> str:
@@ -40,7 +41,7 @@ class Watcher:
             self._note(path)
 
     def _note(self, path: Path) -> None:
-        is_installed = str(path).startswith(_NOT_THE_USERS) or "site-packages" in path.parts
+        is_installed = str(path).startswith(_NOT_THE_USERS) or not _OF_LIBRARIES.isdisjoint(path.parts)
         if path not in self._read and not is_installed and path.suffix != ".pyc":
             self._read[path] = ""  # taking its digest opens it again
             self._read[path] = state_of(str(path))

@@ -199,7 +199,7 @@ def load_adapter(model: Transformer, folder: Path) -> None:
         B = _peft_name(model, name, "lora_B")
         shapes = [tuple(tensors[key].shape) for key in (A, B) if key in tensors]
         if isinstance(child, nn.Linear) and shapes == [(r, child.in_features), (child.out_features, r)]:
-            layer = LoraLinear(child, r, alpha, torch.Generator(), model.norm.weight)
+            layer = LoraLinear(child, int(r), alpha, torch.Generator(), model.norm.weight)
             layer.lora_A.detach().copy_(tensors.pop(A))
             layer.lora_B.detach().copy_(tensors.pop(B))
             model.set_submodule(name, layer)

@@ -13,6 +13,9 @@ Series = dict[int, list[float]]  # at each step, each run's value
 _MOST_POINTS = 125  # a longer curve is averaged down to this many
 _FEW_POINTS = 25  # below this, each point is marked
 _COLOURS = "#2563a8 #d9730d #2f855a #b3261e #7a4fb3 #8c564b #d458a6 #59636e #8a8a00 #0e9aa7".split()
+# The same runs give the same small file, a $ in a label stays a $, and three labels fit under one panel.
+_STYLE: Any = {"svg.hashsalt": "", "svg.fonttype": "none", "text.parse_math": False}
+_STYLE |= {"font.size": 9, "legend.handlelength": 1, "legend.columnspacing": 1}
 
 
 def series(runs: list[Records], name: str) -> Series:
@@ -47,8 +50,7 @@ def picture(panels: dict[str, dict[str, Series]], has_legend: bool) -> bytes:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    # The same runs give the same small file, and a $ in a label stays a $.
-    with rc_context({"svg.hashsalt": "", "svg.fonttype": "none", "text.parse_math": False, "font.size": 9}):
+    with rc_context(_STYLE):
         figure = Figure(figsize=(3.8 * len(panels), 2.8), layout="constrained")
         lines = {}
         for place, (title, curves) in enumerate(panels.items(), 1):
