@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-RUN_PACKAGES = torch numpy safetensors tokenizers huggingface_hub jinja2 tqdm filelock beautifulsoup4 pyyaml matplotlib pillow pyarrow
+RUN_PACKAGES = torch numpy safetensors tokenizers huggingface_hub jinja2 tqdm filelock pyyaml matplotlib pillow pyarrow
 
 .PHONY: run test slow lint oldest newest parity mutants bench bench-growth bench-ranks bench-data bench-vision bench-audit seeds addition
 

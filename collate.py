@@ -1,8 +1,9 @@
-"""From lists of tokens to tensors. In three sections:
+"""From lists of tokens to tensors. In four sections:
 
 - Examples: `collate` pads sequences, or lays them end to end as one pack.
 - The prefix tree: a pack in which shared beginnings stand once. Sampling and training both read these.
 - Rollouts: what sampling leaves behind, and the batch that is made of it.
+- The schedule: which rows go into each batch, and which completions into each update.
 
 To follow a GRPO step, start at the prefix tree. It calls `collate` to make its pack.
 
@@ -12,6 +13,7 @@ Shapes: N completions, T tokens in the longest.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
@@ -21,20 +23,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from plaingrpo import UserError
-
-# Programs import these from here too.
-from plaingrpo.plan import WHOLE as WHOLE
-from plaingrpo.plan import Part as Part
-from plaingrpo.plan import Plan as Plan
-
 _IGNORE = -100  # the label of a token that is not trained on
 _LOSS_MASKS = ("completion_mask", "assistant_masks")
 _PER_TOKEN = ("input_ids", "labels", "position_ids", "attention_mask", *_LOSS_MASKS)
 MAX_ROWS = 2**40  # more than any data has
 _IMAGES = ("pixel_values", "image_grid_thw")  # they differ in size, so they stay lists of tensors
 
-_Example = Mapping[str, Any]
+Example = Mapping[str, Any]  # input_ids, and perhaps a completion_mask, labels or images
+Place = tuple[Tensor, slice]  # where a micro-batch stands in an [N, T] tensor of its batch
 _Sequence = dict[str, list[int]]  # input_ids, labels and position_ids
 
 
@@ -42,7 +38,7 @@ _Sequence = dict[str, list[int]]  # input_ids, labels and position_ids
 
 
 def collate(
-    examples: Sequence[_Example],
+    examples: Sequence[Example],
     pad_token_id: int = 0,
     padding_free: bool = False,
     pad_to_multiple_of: int | None = None,
@@ -83,7 +79,7 @@ def collate(
     return batch
 
 
-def _as_sequence(example: _Example, n: int) -> _Sequence:
+def _as_sequence(example: Example, n: int) -> _Sequence:
     """Check example number n, and give it labels and positions."""
     unknown = sorted(set(example) - {*_PER_TOKEN, *_IMAGES, "seq_lengths"})
     if unknown:
@@ -111,7 +107,7 @@ def _join(sequences: Sequence[_Sequence]) -> _Sequence:
     return {key: [value for sequence in sequences for value in sequence[key]] for key in sequences[0]}
 
 
-def pack(examples: Sequence[_Example], capacity: int) -> list[_Sequence]:
+def pack(examples: Sequence[Example], capacity: int) -> list[_Sequence]:
     """Join text examples into few packs of at most `capacity` tokens, ready for `collate`.
 
     First-fit decreasing: longest first, each goes into the first pack that has room.
@@ -224,6 +220,16 @@ class Rollout:
         return self.row + self.repeat * MAX_ROWS
 
 
+def new_groups(rows: Sequence[int], size: int) -> list[Rollout]:
+    """`size` rollouts for each row, with nothing written yet. A row that comes again is a new group."""
+    rollouts = []
+    seen: Counter[int] = Counter()
+    for row in rows:
+        rollouts += [Rollout(row, index, repeat=seen[row]) for index in range(size)]
+        seen[row] += 1
+    return rollouts
+
+
 def groups_of(rollouts: list[Rollout]) -> list[list[Rollout]]:
     """The rollouts of each group, which stand next to each other."""
     return [list(group) for _, group in groupby(rollouts, lambda rollout: rollout.group)]
@@ -245,7 +251,7 @@ class Batch:
     rewards: Tensor  # [N] the rollout's, on its last turn
     advantages: Tensor  # [N], or [N, T] if a completion's tokens differ
     weights: Tensor  # [N] or [N, T]: each token's weight in the loss
-    kl_weights: Any = None  # the same for the KL term; they differ only under --kl_normalizer
+    kl_weights: Any = None  # the same for the KL term, for an objective that weighs it differently
     uids: list[Any]  # equal within a group: `Rollout.group`
     trajectory_ids: list[Any]  # equal within a rollout: its place in the list of rollouts
     extra: dict[str, Tensor] = field(default_factory=dict)  # your own columns, each [N] or [N, T]
@@ -296,7 +302,7 @@ def _tensors(batch: Batch) -> dict[str, Tensor]:
     for name, column in columns.items():
         if not isinstance(column, Tensor) or column.shape not in [(N,), (N, T)]:
             found = list(column.shape) if isinstance(column, Tensor) else f"a {type(column).__name__}"
-            raise UserError(f"batch.{name} must be a tensor [N] or [N, T] = {[N, T]}, not {found}")
+            raise ValueError(f"batch.{name} must be a tensor [N] or [N, T] = {[N, T]}, not {found}")
     return columns
 
 
@@ -311,8 +317,9 @@ def per_token(values: Tensor, mask: Tensor, name: str) -> Tensor:
     """[N, T] and 0 outside the mask, from one value for each completion [N] or for each token [N, T]."""
     N, T = mask.shape
     if values.shape not in [(N,), (N, 1), (N, T)]:
-        raise UserError(f"{name} must be [N] or [N, T] = {[N, T]}, not {list(values.shape)}")
-    return values.reshape(N, -1).where(mask, 0)
+        raise ValueError(f"{name} must be [N] or [N, T] = {[N, T]}, not {list(values.shape)}")
+    columns = values[:, None] if values.dim() == 1 else values
+    return columns.where(mask, 0)
 
 
 def to_batch(rollouts: list[Rollout], **images: list[Tensor]) -> Batch:
@@ -344,7 +351,7 @@ def to_batch(rollouts: list[Rollout], **images: list[Tensor]) -> Batch:
     )
 
 
-def micro_batches(batch: Batch, size: int, rank: int = 0, ranks: int = 1) -> Iterator[tuple[Any, Batch]]:
+def micro_batches(batch: Batch, size: int, rank: int = 0, ranks: int = 1) -> Iterator[tuple[Place, Batch]]:
     """Cut this rank's share of a batch into pieces of `size` rollouts. Yields (place, piece).
 
     `place` indexes the piece in an [N, T] tensor of the batch. Fully masked completions are left out.
@@ -388,3 +395,104 @@ def pad_batch(batch: Batch, pad_size: int, mode: Literal["train_batch", "mini_ba
     padded["loss_mask"][len(batch) :] = False
     padded["is_last_step"][len(batch) :] = True
     return _with_columns(batch, padded)
+
+
+# ---------------------------------------------------------------------------- the schedule
+
+
+@dataclass(frozen=True)
+class Portion:
+    """The completions of a batch that a step trains on in one go. `Portion()` is a whole new batch."""
+
+    batch_number: int = 0  # counted over the whole run
+    index: int = 0  # which portion of that batch this is
+    count: int = 1  # how many equal portions the batch has
+    is_new: bool = True  # the batch has yet to be sampled
+    left_in_step: int = 1  # portions from here to the end of the step, this one included
+    scale: float = 1.0  # turns token weights that average over the batch into an average over the step
+
+    def indices(self, batch: Batch) -> Tensor:
+        """Those of its completions in the batch."""
+        size = math.ceil(len(batch) / self.count)
+        return torch.arange(len(batch))[self.index * size : (self.index + 1) * size]
+
+    def left_for_later_steps(self, batch: Batch) -> list[Tensor]:
+        """For a new batch: the indices of each portion that this step does not get to."""
+        return [replace(self, index=n).indices(batch) for n in range(self.left_in_step, self.count)]
+
+
+class Schedule:
+    """The steps of a run: which rows each one samples, what it trains on, and when to evaluate.
+
+    By default a batch is one update. It can also be larger or smaller than an update, and be used several
+    times. So we count in portions: the largest number of completions that divides both sizes. With batches
+    of 48 and updates of 32 a portion is 16, and batches a and b give the steps a0 a1, a2 b0 and b1 b2.
+    """
+
+    def __init__(self, cfg: Any, row_count: int) -> None:
+        """`cfg` is the Config of grpo.py. One pass over the `row_count` rows of the task is an epoch."""
+        self.cfg = cfg
+        self.row_count = row_count
+        self.steps: int = cfg.max_steps
+
+        update_size = cfg.per_device_train_batch_size * cfg.gradient_accumulation_steps
+        self.batch_size: int = cfg.generation_batch_size or update_size
+        portion_size = math.gcd(self.batch_size, update_size)
+        self.portions_in_batch: int = self.batch_size // portion_size
+        self.portions_in_step: int = update_size // portion_size
+        self.uses_of_batch: int = self.portions_in_batch * cfg.num_iterations  # each use is of one portion
+
+        self.rows_in_batch: int = self.batch_size // cfg.num_generations
+        if self.batch_size % cfg.num_generations or cfg.num_generations < 2:
+            raise ValueError(
+                f"a batch of {self.batch_size} completions must be whole groups of at least 2, and "
+                f"num_generations is {cfg.num_generations}"
+            )
+        self.batches_in_epoch: int = row_count // self.rows_in_batch  # as in TRL, a short last one is dropped
+        self.uses_in_epoch = self.batches_in_epoch * self.uses_of_batch
+        self.steps_in_epoch: int = math.ceil(self.uses_in_epoch / self.portions_in_step)
+        if self.steps and not self.steps_in_epoch:
+            raise ValueError(
+                f"a batch takes {self.rows_in_batch} prompts ({self.batch_size} completions in groups of "
+                f"{cfg.num_generations}), but the task has {row_count}. Add data, or lower the batch size."
+            )
+
+        self._generator = torch.Generator()
+        self._epoch = -1  # the last that was shuffled
+        self._order = torch.empty(0)  # of the rows, in that epoch
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(self.steps))
+
+    def evaluates_at(self, step: int) -> bool:
+        """Whether to evaluate once this many updates are made."""
+        every = self.cfg.eval_steps or self.steps
+        return bool(step == self.steps or step % every == 0)
+
+    def portions(self, step: int) -> Iterator[Portion]:
+        """What a step trains on. No step crosses into the next epoch, so an epoch's last may be short."""
+        epoch, step_in_epoch = divmod(step, self.steps_in_epoch)
+        start = step_in_epoch * self.portions_in_step
+        end = min(start + self.portions_in_step, self.uses_in_epoch)
+        for n in range(start, end):  # n counts the portions that this epoch trains on
+            batch_in_epoch, use = divmod(n, self.uses_of_batch)
+            yield Portion(
+                batch_number=epoch * self.batches_in_epoch + batch_in_epoch,
+                index=n % self.portions_in_batch,
+                count=self.portions_in_batch,
+                is_new=use == 0,
+                left_in_step=end - n,
+                scale=self.portions_in_batch / (end - start),
+            )
+
+    def rows(self, batch_number: int) -> list[int]:
+        """The rows of the task that a batch samples from. Each epoch has an order of its own."""
+        epoch, batch_in_epoch = divmod(batch_number, self.batches_in_epoch)
+        if not 0 <= self._epoch <= epoch:
+            self._epoch = -1
+            self._generator.manual_seed(self.cfg.seed)
+        while self._epoch < epoch:  # one generator shuffles each epoch in turn, as in TRL
+            self._order = torch.randperm(self.row_count, generator=self._generator)
+            self._epoch += 1
+        start = batch_in_epoch * self.rows_in_batch
+        return self._order[start : start + self.rows_in_batch].tolist()

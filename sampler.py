@@ -15,11 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from plaingrpo import UserError
-from plaingrpo.collate import Completion as Completion
-from plaingrpo.collate import prefix_tree
-from plaingrpo.fast import Memory as Memory
-from plaingrpo.model import KVCache, Transformer, sequences
+from collate import Completion as Completion
+from collate import prefix_tree
+from model import KVCache, Transformer, sequences
 
 _TOKENS_A_CHARACTER = 4  # at most: UTF-8 has up to four bytes in a character, and a token may be one byte
 
@@ -55,35 +53,34 @@ def sample(
     prompts: Sequence[list[int]],
     seeds: Sequence[int | str],
     how: Sampling,
-    memory: Memory | None = None,
+    prefill: Callable[..., tuple[Tensor, KVCache]] | None = None,
     **images: list[Tensor],
 ) -> list[Completion]:
     """One completion for each prompt. Repeat a prompt, with different seeds, to get a group.
 
-    `memory` only saves time: it holds the model's fast twin, and a cache for an episode's next turn to go on
-    from. With plain kernels it hands the model back, and recalls nothing.
+    `prefill` stands in for `read_prompts`, for a caller that has part of these prompts in a cache already.
     """
     if len(seeds) != len(prompts) or not all(prompts):
         raise ValueError("give one seed for each prompt, and at least one token in each prompt")
-    memory = memory or Memory()
-    model = memory.twin_of(model)
+    prefill = prefill or read_prompts
+    model = model.for_decoding()
     completions = [Completion(prompt, ids=[], logps=[], finish_reason="") for prompt in prompts]
     for start in range(0, len(prompts), how.batch_size):
         batch = slice(start, start + how.batch_size)
         shown = {name: column[batch] for name, column in images.items()}
-        hidden, cache = memory.recall(prompts[batch], shown) or _prefill(model, prompts[batch], shown, how)
+        hidden, cache = prefill(model, completions[batch], shown, how)
         _decode(model, hidden, cache, completions[batch], seeds[batch], how)
-        memory.remember(cache, completions[batch], shown)
         del cache  # before the next one is made
     if not all(math.isfinite(sum(completion.logps)) for completion in completions):
-        raise UserError("the model's output is not finite: check its weights, or lower the learning rate")
+        raise ValueError("the model's output is not finite: check its weights, or lower the learning rate")
     return completions
 
 
-def _prefill(
-    model: Transformer, prompts: Sequence[list[int]], images: dict[str, list[Tensor]], how: Sampling
+def read_prompts(
+    model: Transformer, completions: list[Completion], images: dict[str, list[Tensor]], how: Sampling
 ) -> tuple[Tensor, KVCache]:
-    """Read the prompts. Returns the hidden state [N, C] at each one's end, and a cache with a slot each."""
+    """The prefill. Returns the hidden state [N, C] at each prompt's end, and a cache with a slot for each."""
+    prompts = [completion.prompt_ids for completion in completions]
     inputs, paths = prefix_tree(prompts, **images)  # so a group's prompt is read once
     input_ids = inputs.pop("input_ids").to(model.device)
     position_ids = inputs.pop("position_ids").to(model.device)

@@ -1,12 +1,12 @@
 """What the three edits of docs/library.md do to held-out accuracy on the sort task."""
 
 import re
-import runpy
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from plaingrpo.grpo import config_of, train
 from plaingrpo.lab import compare
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -33,8 +33,7 @@ def run(source: str, **options: Any) -> Iterator[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "mine.py")
         file.write_text(source, encoding="utf-8")
-        copy = runpy.run_path(str(file))
-        for record in copy["train"](copy["Config"](task="sort", device="cpu", **options)):
+        for record in train(config_of(file)(task="sort", device="cpu", **options)):
             if record["mode"] == "eval" and record["step"] <= 50:
                 record["early_reward"] = record["eval_reward"]
             yield record

@@ -9,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from plaingrpo.config import Config
 from plaingrpo.data._built_in import rows
 from plaingrpo.run_folder import Rollouts
 
@@ -41,7 +42,7 @@ def seeds() -> None:
 
 def addition() -> None:
     """On sums that leave the training rows. The task's own 100 held-out sums chose its recipe."""
-    made = rows("addition")
+    made = rows(Config(task="addition"))
     assert made is not None
     with tempfile.TemporaryDirectory() as name:
         for file, part in {"fresh": made[0][:FRESH], "train": made[0][FRESH:]}.items():

@@ -26,7 +26,7 @@ from typing import Any
 import torch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RELEASE = "ed703c2"  # the commit that the side of this name runs
+RELEASE = "d1d86ca"  # the commit that the side of this name runs
 WORDS = "the of and to in is that for with as on by from this have not are was but they".split()
 
 REPLY = WORDS[:12]

@@ -1,14 +1,9 @@
-"""GRPO in pure PyTorch. The algorithm is in plaingrpo.grpo, .model, .sampler and .collate."""
+"""GRPO in pure PyTorch. The reference's four files are plaingrpo.core, .model, .sampler and .collate."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path as _Path
 
 __version__ = "0.1.0"
-
-# A wheel holds those four files in this folder. A clone keeps them one level up, where people read them.
-if not _Path(__file__).with_name("grpo.py").exists():
-    __path__.append(str(_Path(__file__).resolve().parent.parent))
 
 
 class UserError(ValueError):

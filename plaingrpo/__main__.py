@@ -3,9 +3,10 @@
 import runpy
 import sys
 from collections.abc import Sequence
+from importlib.util import find_spec
 
 from plaingrpo.command import COMMANDS, exit_status, read_flags
-from plaingrpo.config import Config
+from plaingrpo.config import Config, config_of
 
 
 def run_command(argv: Sequence[str] | None = None) -> None:
@@ -14,7 +15,20 @@ def run_command(argv: Sequence[str] | None = None) -> None:
     if words and words[0] in COMMANDS:
         _run_module(f"plaingrpo.{words[0]}", words[1:])
         return
-    cfg = read_flags(Config, argv)
+    _train(read_flags(Config, argv))
+
+
+def run_script(file: str) -> int:
+    """What grpo.py, or a copy of it, hands over to when it has flags. Returns the exit status."""
+    with exit_status():
+        cfg = read_flags(config_of(file))
+    # A process that a reward spawns would run the script again, whose neighbours need not be there.
+    sys.modules["__main__"].__spec__ = find_spec("plaingrpo.__main__")
+    _train(cfg)
+    return 0
+
+
+def _train(cfg: Config) -> None:
     with exit_status():
         from plaingrpo.grpo import main  # only now, so that --help does not wait for torch
 

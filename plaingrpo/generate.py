@@ -16,9 +16,10 @@ from plaingrpo.command import Parser, exit_status
 from plaingrpo.config import Config, checked
 from plaingrpo.console import say, warn, write
 from plaingrpo.data import Data, Finder, Problem, Task, Toolbox
-from plaingrpo.grpo import roll_out
-from plaingrpo.journal import open_checkpoint
+from plaingrpo.journal import newest_state, open_checkpoint
 from plaingrpo.models import Loaded, Prompt, make_trainable, open_model
+from plaingrpo.policy import Policy
+from plaingrpo.program import refusals
 
 # These come from the run that trained the model, unless a flag is given.
 _OF_THE_RUN = [
@@ -70,9 +71,9 @@ class _Conversation:
         data = Data("the conversation", self._chat, [Problem(ids, prompt, self._pictures)])
         task = Task.without_rewards(cfg, data, self._toolbox)
         self.answered += 1
-        [rollout] = roll_out(
-            self._model, task, [0], f"{cfg.seed} {self.answered}", cfg, n=1, greedy=self._greedy
-        )
+        policy = Policy.of(self._model, cfg)
+        with refusals():
+            [rollout] = policy.roll_out(task, [0], f"{cfg.seed} {self.answered}", n=1, greedy=self._greedy)
         self._last = rollout.turns[-1]
 
         for turn in rollout.turns:
@@ -101,10 +102,11 @@ def _run_of(path: Path) -> dict[str, Any]:
 
 
 def _open(path: Path, cfg: Config, options: dict[str, Any]) -> Loaded:
-    """A run folder stands for its final model, or else for its newest checkpoint."""
-    if run_folder.is_run(path) and (path / "final").is_dir():
-        cfg = replace(cfg, model=str(path / "final"))
-    elif run_folder.is_run(path) or (path / "state.json").is_file():
+    """A run folder stands for its newest state."""
+    if run_folder.is_run(path):
+        path = newest_state(path)
+        cfg = replace(cfg, model=str(path))
+    if (path / "state.json").is_file():
         return open_checkpoint(path, options)
     loaded = open_model(cfg)
     make_trainable(loaded.model, cfg)  # it sets the precision

@@ -1,2 +1,1 @@
 from sampler import *
-from sampler import _uniforms as _uniforms

@@ -1,31 +1,24 @@
-"""The supervised warm-up before GRPO. A model that never earns a reward cannot learn, since every group ties.
-
-grpo.py hands in its own optimizer, clip and update, so that edits to those act here too.
-"""
+"""What comes before GRPO: a tiny task's warm-up as in grpo.py, or supervised steps on --sft_file."""
 
 import copy
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from plaingrpo import UserError
+from plaingrpo import UserError, out_of_memory
 from plaingrpo.collate import collate, next_token_targets
 from plaingrpo.config import Config
+from plaingrpo.edits import refuse_edits
 from plaingrpo.model import Transformer
 from plaingrpo.models import Chat, Loaded, make_trainable
-from plaingrpo.ranks import Ranks
+from plaingrpo.ranks import ALONE, Ranks
 
 _RATE = 2e-5
-_TINY_TASK_RATE = 2e-3
-_RISING_STEPS = 20
-
-_NOT_APPLIED = ", so it was not applied."
-_ADVICE = "Lower --sft_learning_rate."
 
 _Examples = list[dict[str, Any]]
 
@@ -53,26 +46,26 @@ class Steps:
         self.losses.append(loss)
 
 
-def prepare(
-    model: Transformer, demonstrations: Any, cfg: Config, ranks: Ranks, warm_up: Callable[..., list[float]]
-) -> list[float]:
+def prepare(model: Transformer, demonstrations: Any, cfg: Config, ranks: Ranks = ALONE) -> list[float]:
     """Choose the weights to train, and warm the model up. Returns each step's loss."""
-    if cfg.sft_file:
-        make_trainable(model, cfg, ranks.trains)  # adds LoRA, freezes a vision tower, sets the precision
-        ranks.shard(model)
-        return warm_up(model, demonstrations, cfg.sft_learning_rate or _RATE, cfg, ranks)
-    # A tiny task's model is random, so its warm-up stands in for pretraining: the same whatever the options.
     losses = []
-    if demonstrations:
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)  # rounding depends on the thread count, and torchrun changes that
-        try:
-            losses = warm_up(model, demonstrations, cfg.sft_learning_rate or _TINY_TASK_RATE)
-        finally:
-            torch.set_num_threads(threads)
-    make_trainable(model, cfg, ranks.trains)
+    if demonstrations and not cfg.sft_file:  # it stands in for pretraining, so it comes before any adapter
+        losses = _pretrain(model, demonstrations, cfg)
+    make_trainable(model, cfg, ranks.trains)  # adds LoRA, freezes a vision tower, sets the precision
     ranks.shard(model)
+    if demonstrations and cfg.sft_file:
+        losses = _fine_tune(model, demonstrations, cfg, ranks)
     return losses
+
+
+def _pretrain(model: Transformer, batches: Collection[_Examples], cfg: Config) -> list[float]:
+    rate = [cfg.sft_learning_rate] if cfg.sft_learning_rate else []
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # rounding depends on the thread count, and torchrun changes that
+    try:
+        return list(cfg.program.module.warm_up(model, batches, *rate))
+    finally:
+        torch.set_num_threads(threads)
 
 
 def untouched(given: Any, cfg: Config) -> Any:
@@ -93,66 +86,39 @@ def untouched(given: Any, cfg: Config) -> Any:
     return given
 
 
-def train(
-    model: Transformer,
-    batches: Collection[_Examples] | Steps,
-    rate: float,
-    cfg: Config | None,
-    ranks: Ranks,
-    make_optimizer: Callable[..., torch.optim.Optimizer],
-    clip_gradient: Callable[..., float],
-    update: Callable[..., None],
-) -> list[float]:
-    """A step on each list of examples. Without `cfg`: PyTorch's default AdamW, no clip, no micro-batches."""
-    optimizer = make_optimizer(model, cfg) if cfg else torch.optim.AdamW(model.parameters(), fused=True)
+@out_of_memory("--per_device_train_batch_size")
+def _fine_tune(model: Transformer, batches: Any, cfg: Config, ranks: Ranks) -> list[float]:
+    """As `warm_up` in grpo.py, but with the run's optimizer and clip, micro-batches and checkpoints."""
+    refuse_edits(cfg, ["warm_up"], "--sft_file")
+    grpo = cfg.program.module
+    optimizer = grpo.make_optimizer(model, cfg)
     steps = batches if isinstance(batches, Steps) else Steps(batches)
     steps.begin(optimizer)
     for step, examples in islice(enumerate(steps), len(steps.losses), None):
-        size = cfg.per_device_train_batch_size if cfg else len(examples)
-        loss = _backward(model, examples, size, ranks)
-        if not math.isfinite(loss):
-            raise UserError(f"step {step + 1} of the warm-up has loss {loss:g}{_NOT_APPLIED} {_ADVICE}")
-        if cfg:
-            _clip(clip_gradient, model, cfg, loss, ranks)
+        with grpo.mode(model, "train"):
+            loss = _backward(model, examples, cfg, ranks)
+        ranks.sum_gradients(model)
+        norm = ranks.agree_on(nn.utils.clip_grad_norm_(model.parameters(), cfg.max_grad_norm or math.inf))
+        if not math.isfinite(loss + norm):
+            raise UserError(
+                f"step {step + 1} of the warm-up has loss {loss:g} and gradient norm {norm:g}, so it was not "
+                "applied. Lower --sft_learning_rate."
+            )
         with steps.updating(loss):
-            update(optimizer, rate * _share_of_rate(step, len(steps)))
+            share = grpo.warm_up_share(step, len(steps))
+            grpo.take_step(optimizer, (cfg.sft_learning_rate or _RATE) * share)
     return steps.losses
 
 
-def _clip(
-    clip_gradient: Callable[..., float], model: Transformer, cfg: Config, loss: float, ranks: Ranks
-) -> None:
-    """grpo.py's own advice for a gradient that is not finite is about GRPO's options."""
-    try:
-        clip_gradient(model, cfg, loss, ranks)
-    except UserError as error:
-        cause, is_not_finite, _ = str(error).partition(_NOT_APPLIED)
-        if is_not_finite:
-            raise UserError(f"in the warm-up, {cause}{_NOT_APPLIED} {_ADVICE}") from error
-        raise
-
-
-def _backward(model: Transformer, examples: _Examples, size: int, ranks: Ranks) -> float:
-    """Add the gradient of the mean cross-entropy, `size` examples at a time. Returns that mean."""
-    packs = [collate(examples[n : n + size], padding_free=True) for n in range(0, len(examples), size)]
-    tokens = sum(int((next_token_targets(pack) >= 0).sum()) for pack in packs)
+def _backward(model: Transformer, examples: _Examples, cfg: Config, ranks: Ranks) -> float:
+    """Add the gradient of the mean cross-entropy, a micro-batch at a time. Returns that mean."""
+    tokens = int((next_token_targets(collate(examples, padding_free=True)) >= 0).sum())
+    size = cfg.per_device_train_batch_size
+    pieces = [examples[start : start + size] for start in range(0, len(examples), size)]
+    mine = pieces[ranks.rank :: ranks.trainers] if ranks.trains else []
     total = torch.zeros(1, dtype=torch.float64)
-    mine = packs[ranks.rank :: ranks.trainers] if ranks.trains else []
-    for pack in ranks.in_step(model, mine):
-        inputs = {name: x.to(model.device) if isinstance(x, Tensor) else x for name, x in pack.items()}
-        targets = next_token_targets(inputs)
-        is_trained = targets >= 0
-        del inputs["labels"]
-        hidden = model(**inputs)
-        logps, _ = model.logps(hidden[is_trained], targets[is_trained])
-        loss = -logps.sum() / tokens
+    for piece in ranks.in_step(model, mine):
+        loss = -cfg.program.module.example_log_probs(model, piece).sum() / tokens
         loss.backward()
         total += loss.item()
     return float(ranks.sum(total))
-
-
-def _share_of_rate(step: int, steps: int) -> float:
-    """It rises at first (in a short run, for a fifth of it), and falls to 0 over the last quarter."""
-    rising = (step + 1) / min(_RISING_STEPS, steps / 5)
-    falling = 4 * (1 - step / steps)
-    return min(rising, 1, falling)

@@ -20,7 +20,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from plaingrpo import fast
 from plaingrpo.__main__ import run_command
 from plaingrpo.data._loader import Loader
-from plaingrpo.grpo import Config, train
+from plaingrpo.grpo import Config, config_of, train
 from plaingrpo.model import ModelConfig
 from plaingrpo.models import Source, load_model, open_source, save_model
 from plaingrpo.models._chat import Chat
@@ -209,6 +209,24 @@ def run(options, **changes):
     options = {"output_dir": f"run{next(_names)}"} | options | changes
     functions = {name: x for name, x in options.items() if callable(x[0] if type(x) is list else x)}
     list(train(Config(**{name: x for name, x in options.items() if name not in functions}), **functions))
+    return Folder(options["output_dir"])
+
+
+def write_copy(changes, name="mine.py", of="grpo.py"):
+    """A copy of one of the four files, with each text replaced. For grpo.py, it returns the copy's Config."""
+    source = (ROOT / of).read_text("utf-8")
+    for old, new in changes.items():
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    Path(name).write_text(source, "utf-8")
+    return config_of(name) if of == "grpo.py" else None
+
+
+def run_copy(options, stop_at=None):
+    """Train with mine.py, and leave the loop at the first record of step `stop_at`."""
+    for record in train(config_of("mine.py")(**options)):
+        if record["step"] == stop_at:
+            break
     return Folder(options["output_dir"])
 
 

@@ -7,18 +7,19 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 # A module may import from its own layer, and from those listed before it.
 LAYERS = [
-    "__init__ console config command run_folder",
-    "model plan collate",
-    "fast kernels variants",
-    "sampler",
+    "__init__ console program config command run_folder edits",
+    "model collate sampler core",
+    "fast plan variants objective",
     "ranks models rewards",
-    "data supervised",
+    "data supervised policy",
     "report",
     "journal",
+    "logged explain explain_layout",
     "grpo",
     "__main__ audit diff export generate lab",
 ]
 LAYER = {name: n for n, names in enumerate(LAYERS) for name in names.split()}
+REFERENCE = ["grpo", "model", "sampler", "collate"]
 # Python's and PyTorch's own, which have no public spelling.
 NOT_OURS = "_replace _asdict _fields _exit _version _modules _linear_pointwise _reorder_linear_weight".split()
 # The twins subclass the decoder's layers.
@@ -27,11 +28,15 @@ SHARED_WITH_TWINS = ["_Attention", "_Block", "_Positions"]
 
 def sources():
     """Each module's text, under a name such as `data._files` or `grpo`."""
-    paths = {name: ROOT / f"{name}.py" for name in ("grpo", "model", "sampler", "collate")}
+    paths = {}
     for path in (ROOT / "plaingrpo").rglob("*.py"):
         name = ".".join(path.relative_to(ROOT / "plaingrpo").with_suffix("").parts)
         paths[name.removesuffix(".__init__")] = path
-    return {name: path.read_text() for name, path in paths.items()}
+    return {name: path.read_text("utf-8") for name, path in paths.items()}
+
+
+def reference():
+    return {f"{name}.py": (ROOT / f"{name}.py").read_text("utf-8") for name in REFERENCE}
 
 
 def imported(text, modules):
@@ -40,7 +45,7 @@ def imported(text, modules):
             assert not getattr(node, "level", 0), "imports are absolute"
             start = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             for package, _, name in ((start + alias.name).partition(".") for alias in node.names):
-                if package == "plaingrpo":
+                if package == "plaingrpo" and not name.startswith("reference."):
                     yield name if name in modules else name.rpartition(".")[0] or "__init__"
 
 
@@ -51,7 +56,11 @@ def is_private(name):
 def private_imports(name, tree):
     """Another folder's `_file`, anything in a folder but what its __init__.py offers, or a file's `_name`."""
     for node in ast.walk(tree):
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("plaingrpo."):
+        if (
+            isinstance(node, ast.ImportFrom)
+            and node.module.startswith("plaingrpo.")
+            and ".reference." not in node.module
+        ):
             _, folder, *file = node.module.split(".")
             if folder == name.partition(".")[0]:
                 continue
@@ -106,4 +115,4 @@ def faults(modules):
 
 if __name__ == "__main__":
     modules = sources()
-    raise SystemExit("\n".join([*faults(modules), *style_faults(modules)]) or None)
+    raise SystemExit("\n".join([*faults(modules), *style_faults(modules | reference())]) or None)

@@ -16,12 +16,12 @@ ROOT = Path(__file__).resolve().parent.parent
 MUTANTS = {
     "a mean of micro-batch means": (
         "train",
-        "loss = part.scale * loss",
-        "loss = part.scale * loss / (b.weights * b.loss_mask.sum(1)).sum()",
+        "loss = portion.scale * loss",
+        "loss = portion.scale * loss / (b.weights * b.loss_mask.sum(1)).sum()",
     ),
     "the token count of the wrong window": (
         "train",
-        "scale=count / (end - start)",
+        "scale=self.portions_in_batch / (end - start)",
         "scale=1 / (end - start)",
     ),
     "Dr. GRPO divides by the width": (
@@ -50,7 +50,7 @@ MUTANTS = {
         "logps = logps.where(mask, 0)  #",
         "logps = logps + 0  #",
     ),
-    "a non-finite step is applied": ("train", "if not math.isfinite(loss + norm):", "if False:"),
+    "a non-finite step is applied": ("train", "if not norm.isfinite():", "if False:"),
     "the KL's ratio is detached": ("objective", "kl = ratio * (u", "kl = ratio.detach() * (u"),
     "the KL is k1": ("objective", "ratio * (u.exp() - u - 1)", "ratio * -u"),
     "one ratio for a sequence": (
@@ -64,11 +64,11 @@ MUTANTS = {
         "ratio.clamp(low, high) * A",
     ),
     "the optimizer never steps": ("train", "optimizer.step()", "pass"),
-    "gradient clipping is skipped": ("train", "if cfg.max_grad_norm and grads:", "if False:"),
+    "gradient clipping is skipped": ("train", "self.cfg.max_grad_norm or math.inf", "math.inf"),
     "the first learning rate is 0": (
         "objective",
-        "else int(cfg.warmup_steps)",
-        "else int(cfg.warmup_steps)\n    rise = rise or 1",
+        "rise = as_steps(cfg.warmup_steps, steps)",
+        "rise = as_steps(cfg.warmup_steps, steps) or 1",
     ),
     "an unknown option is ignored": ("cli", "faults.append(str(unknown_option(name, config)))", "pass"),
     "rounding invents an advantage": ("objective", "if len(R.unique()) > 1:", "if len(R) > 1:"),
@@ -82,8 +82,8 @@ MUTANTS = {
     "groups by text": ("train", "lambda rollout: rollout.group)]", "lambda r: r.turns[0].prompt_ids)]"),
     "None counts as 0": (
         "objective",
-        "rewards = rewards.double()",
-        "rewards = rewards.double().nan_to_num(0)",
+        "core.advantages(rewards.double(),",
+        "core.advantages(rewards.double().nan_to_num(0),",
     ),
     "an unreadable gold counts as right": ("rewards", "if its_golds else None", "if its_golds else 1.0"),
     "the parser loses the sign": ("answers", '-value if number["sign"] else value', "value"),
@@ -103,13 +103,13 @@ MUTANTS = {
     "no temperature in the sampler": ("sampler", "logits / how.temperature", "logits"),
     "the ratio is taken against the top-k sampler": (
         "train -k top_k",
-        "old_logps_or(logps.detach())",
-        "old_logps_or(batch.sampler_logps.nan_to_num(0))",
+        "old_logps = batch.old_logps_or(logps.detach())",
+        "old_logps = batch.old_logps_or(batch.sampler_logps.nan_to_num(0))",
     ),
     "the checkpoint's top-k is used": (
         "train -k defaults",
-        "top_k=cfg.top_k,",
-        'top_k=chat.source.json("generation_config.json").get("top_k", 0),',
+        "top_k=cfg.top_k or how.top_k,",
+        'top_k=task.chat.source.json("generation_config.json").get("top_k", 0),',
     ),
     "the cache hides a token from itself": (
         "model",
@@ -129,7 +129,7 @@ MUTANTS = {
     ),
     "a group shares its seed": ("train", "{r.group} {r.index}", "{r.group}"),
     "every step has the same seed": ("train", "train {step}", "train"),
-    "the user's seed is unused": ("train", "{cfg.seed} train {step}", "train {step}"),
+    "the user's seed is unused": ("train", "{policy.cfg.seed} train {step}", "train {step}"),
     "dropout in train mode": (
         "train",
         "x = self.embed_tokens(input_ids)",
@@ -191,8 +191,8 @@ MUTANTS = {
     "samples are tokenised again": (
         "train -k sampled_ids",
         "rollout.turns.append(completion)",
-        "ids = task.chat.tokenize(task.chat.decode(completion.ids, True))[: len(completion.ids)]; "
-        "rollout.turns.append(replace(completion, ids=ids))",
+        "completion.ids = task.chat.tokenize(task.chat.decode(completion.ids, True))[: len(completion.ids)]; "
+        "rollout.turns.append(completion)",
     ),
     "bfloat16 weights": (
         "train -k bfloat16",
@@ -217,7 +217,7 @@ MUTANTS = {
         "(cfg.sync_ref_model or cfg.sft_file or",
         "(cfg.sft_file or",
     ),
-    "the reward ignores its weights": ("train -k records", "[weight * x for", "[x for"),
+    "the reward ignores its weights": ("train -k records", "[weight * score for", "[score for"),
     "evaluation drops its last batch": (
         "evaluate",
         "range(0, len(task), self._rows_in_batch)",
@@ -229,7 +229,7 @@ MUTANTS = {
         "math.comb(n - right, k) / math.comb(n, k)",
         "(1 - right / n) ** k",
     ),
-    "clipping is counted where it does not bind": ("objective", "(ratio > high) & (A > 0)", "(ratio > high)"),
+    "clipping is counted where it does not bind": ("objective", "(plain.ratio > high) & (A > 0)", "(plain.ratio > high)"),
     "the sampler's softmax leaves out spare rows": (
         "train -k beyond",
         "_draw(model.lm_head(hidden),",
@@ -259,8 +259,8 @@ MUTANTS = {
     ),
     "a memory keeps its first model": (
         "sampler -k given",
-        "if model is not self._model:",
-        "if self._model is None:",
+        "or model.original[0] is not self._twin.original[0]:",
+        ":",
     ),
     "the shared cache hides a token from itself": (
         "twins -k grows",
@@ -273,11 +273,11 @@ MUTANTS = {
         "id(pixels) if len(pixels) else None",
         "len(pixels)",
     ),
-    "ties are always skipped": ("train -k tied", "or not cfg.skip_tied_groups:", ":"),
+    "a term of one's own misses tied groups": ("edits -k tied", "entropy = fast.without_zero_gradient(entropy)", "entropy = entropy.detach()"),
     "the KL takes the policy's normaliser": (
         "variants",
-        "batch.sampler_logps, batch.kl_weights",
-        "batch.sampler_logps, batch.weights",
+        "batch.weights, batch.kl_weights",
+        "batch.weights, batch.weights",
     ),
     "a row's sampler correction is a token's": (
         "audit -k masked",
@@ -286,10 +286,16 @@ MUTANTS = {
     ),
     "the entropy is a mean of micro-batch means": (
         "variants",
-        "part.count * trained.loss_mask.sum()",
-        "part.count * b.loss_mask.sum()",
+        ".sum() / self._tokens",
+        ".sum() / batch.loss_mask.sum()",
     ),
-    "tied rows miss the entropy bonus": ("variants", "cfg.beta or cfg.entropy_coef or", "cfg.beta or"),
+    "tied rows are never read": ("train -k tied", "in (has_one, ~has_one)", "in (has_one,)"),
+    "the pad token's embedding gets no gradient": (
+        "model -k pad",
+        "nn.Embedding(config.vocab_size, config.hidden_size)",
+        "nn.Embedding(config.vocab_size, config.hidden_size, config.pad_token_id)",
+    ),
+    "held-out questions are trained on": ("held_out", "train if problem not in held_out]", "train]"),
     "dynamic sampling is not seeded": (
         "variants",
         'random.Random(f"{seed} {min(taken)}")',
@@ -319,7 +325,7 @@ def failing_test(name):
     (selection, _, new), [(file, match)] = MUTANTS[name], places(name)
     tests, *options = selection.split()
     with tempfile.TemporaryDirectory() as copy:
-        for folder in ("plaingrpo", "tests", "examples"):
+        for folder in ("plaingrpo", "tests", "examples", "benchmarks", "docs"):
             shutil.copytree(ROOT / folder, Path(copy, folder))
         for path in [*ROOT.glob("*.py"), ROOT / "pyproject.toml"]:
             shutil.copy(path, copy)

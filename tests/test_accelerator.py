@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from plaingrpo import models
-from plaingrpo.grpo import Config, log_probs, warm_up
+from plaingrpo.core import warm_up
+from plaingrpo.grpo import Config, log_probs
 from plaingrpo.ranks import join_ranks
 from plaingrpo.sampler import Sampling, sample
 

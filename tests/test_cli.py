@@ -1,6 +1,5 @@
 import json
 import re
-import shutil
 import sys
 from pathlib import Path
 
@@ -94,7 +93,7 @@ def test_help_and_flag_errors_do_not_wait_for_torch(flag, status):
 
 def test_help_starts_with_examples_and_covers_every_option(capsys):
     with pytest.raises(SystemExit):
-        parse(["--help"])
+        parse(["--help", "all"])
     out = capsys.readouterr().out
     assert out.index("examples:") < out.index("\nObjective:") < out.index("(default: dapo)")
     assert list(declared(Config)) == list(vars(Config())) and all(
@@ -125,7 +124,9 @@ COMMANDS = ["audit", "diff", "export", "generate", "report"]
 
 def test_help_starts_with_a_dozen_options_and_names_the_commands(capsys):
     assert helpers.command("--help") == 0
-    first, _ = capsys.readouterr().out.split("examples:")
+    first, rest = capsys.readouterr().out.split("examples:")
+    assert "--help all" in rest
+    assert "--beta" not in rest
     shown = re.findall(r"^  --(\w+)", first, re.MULTILINE)
     assert len(shown) == 12 and {"model", "train_file", "reward", "config"} <= set(shown)
     assert all(f"plaingrpo {name} " in first for name in COMMANDS)
@@ -148,24 +149,3 @@ def test_a_command_runs_as_a_module_too():
 def test_a_misspelt_command_gets_its_name(capsys):
     assert helpers.command("reprot", "runs/a") == 2
     assert "start with `plaingrpo report`" in capsys.readouterr().err
-
-
-def test_copies_of_the_other_root_files_are_named_until_they_are_used():
-    for name in ("model.py", "sampler.py", "collate.py"):
-        shutil.copy(ROOT / name, name)
-    Path("mine.py").write_text(
-        "from importlib.util import find_spec\n"
-        "from plaingrpo.command import read_flags\n"
-        "from plaingrpo.config import Config\n"
-        "read_flags(Config)\n"
-        "print(find_spec('plaingrpo.model').origin)\n"
-    )
-    said = python("mine.py").stdout
-    assert "does not use model.py, sampler.py, collate.py" in said
-    assert f"copy the folder {ROOT / 'plaingrpo'} beside them" in said
-
-    Path("model.py").write_text("# a file of the user's own\n")
-    assert "does not use sampler.py, collate.py" in python("mine.py").stdout
-
-    shutil.copytree(ROOT / "plaingrpo", "plaingrpo")
-    assert python("mine.py").stdout == f"{Path('model.py').resolve()}\n"

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from plaingrpo import UserError, grpo
+from plaingrpo import UserError, core
 from plaingrpo.data import open_tasks
 from plaingrpo.grpo import Config
 from plaingrpo.models import load, open_model
@@ -126,7 +126,7 @@ def test_the_first_loss_is_the_mean_over_reply_tokens_and_grpo_starts_from_the_r
 def test_a_resume_does_not_repeat_it(shown, monkeypatch, more, stop):
     whole = run(shown | more)
     run(shown | more, max_steps=stop, output_dir="out")
-    monkeypatch.setattr(grpo, "update", counted(updates := [], grpo.update))
+    monkeypatch.setattr(core, "take_step", counted(updates := [], core.take_step))
     run({"output_dir": "out", "resume": True, "max_steps": 3}).assert_identical(whole)
     assert len(updates) == 3 - stop
     write_rows("sft.jsonl", [{"prompt": "other", "completion": "no"}])

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from plaingrpo import UserError, grpo
+from plaingrpo import UserError, core
 
 import helpers
 from diffing import diff, notes, parting, printed
@@ -116,12 +116,12 @@ def test_rounding_that_flips_a_token_is_told_from_other_random_numbers(base, mon
     assert f"--replay {first.path}/rollouts.jsonl" in notes(first, second)
     assert parting(first, run(options, dtype="bfloat16", replay=str(first.path / "rollouts.jsonl"))) is None
 
-    sample = grpo.sample
+    sample = core.sample
 
     def sample_otherwise(model, prompts, seeds, *rest):
         return sample(model, prompts, [f"other {seed}" for seed in seeds], *rest)
 
-    monkeypatch.setattr(grpo, "sample", sample_otherwise)
+    monkeypatch.setattr(core, "sample", sample_otherwise)
     other = notes(first, run(options, dtype="float32"))
     assert "rounding" not in other and "--replay" in other
 

@@ -46,7 +46,7 @@ def public_names(module):
 
 @pytest.mark.parametrize(
     "name",
-    "grpo model sampler collate config command kernels models data journal ranks report lab audit".split(),
+    "grpo config command fast models data report lab audit".split(),
 )
 def test_each_public_name_has_a_docstring_its_signature_and_an_example(name):
     module, page = importlib.import_module(f"plaingrpo.{name}"), (ROOT / "docs/library.md").read_text()

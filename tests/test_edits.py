@@ -1,7 +1,6 @@
-"""The three edits of docs/library.md, applied to grpo.py from the page itself."""
+"""An edit acts, or the run is refused. The three of docs/library.md are applied from the page itself."""
 
 import ast
-import runpy
 from collections import Counter
 from pathlib import Path
 
@@ -9,12 +8,15 @@ import pytest
 import torch
 
 from benchmarks.edits import edited
-from plaingrpo.grpo import log_probs
+from plaingrpo import UserError, core, edits
+from plaingrpo.data import open_tasks
+from plaingrpo.grpo import Policy, config_of, log_probs
 from plaingrpo.models import load
 from plaingrpo.report import write_report
 
 import helpers
-from helpers import ROOT, Folder, close
+from helpers import ROOT, Folder, close, write_copy
+from helpers import run_copy as run
 
 TITLES = ["Top entropy", "Curriculum", "Distillation"]
 
@@ -31,17 +33,9 @@ def copy(base, teacher):
     def write(title):
         Path("mine.py").write_text(edited(title), encoding="utf-8")
         own = {"teacher": teacher} if title == "Distillation" else {}
-        return base | own | {"lr_scheduler_type": "constant", "pass_threshold": 0.5}
+        return base | own | {"lr_scheduler_type": "constant"}
 
     return write
-
-
-def run(options, stop_at=None):
-    mine = runpy.run_path("mine.py")
-    for record in mine["train"](mine["Config"](**options)):
-        if record["step"] == stop_at:
-            break
-    return Folder(options["output_dir"])
 
 
 @pytest.mark.parametrize("title", TITLES)
@@ -86,12 +80,19 @@ def test_an_edit_reaches_the_same_weights_on_two_ranks(title, copy):
 
 def test_only_the_top_fifth_by_entropy_has_a_weight(copy):
     options = copy("Top entropy") | {"num_generations": 8, "max_completion_length": 12}
-    mine = runpy.run_path("mine.py")
-    cfg = mine["Config"](**options)
+    cfg = config_of("mine.py")(
+        **options | {"max_steps": 1, "per_device_train_batch_size": 48, "learning_rate": 0}
+    )
     model, chat = load(cfg.model, cfg.dtype)
-    task, _ = mine["open_tasks"](cfg, chat)
-    rollouts = mine["score"](mine["roll_out"](model, task, list(range(6)), "a seed", cfg), task, cfg)
-    batch = mine["add_frozen_log_probs"](model, None, mine["weigh"](rollouts, task, cfg), cfg)
+    task, _ = open_tasks(cfg, chat)
+    policy = Policy.of(model, cfg)
+    grpo = cfg.program.module
+    next(
+        record
+        for record in grpo.train(policy, task, task, grpo.Schedule(cfg, 6))
+        if record["mode"] == "train"
+    )
+    batch = policy.batch
     _, entropy, mask = log_probs(model, batch.prompt_ids, batch.completion_ids)
     learns = batch.weights > 0
     assert entropy[learns].min() > entropy[mask & ~learns].max()
@@ -126,3 +127,85 @@ def test_distillation_gives_each_token_the_teachers_log_prob_minus_its_own(copy,
     texts = [text for group in done.rollouts for text in group["completions"]]
     whole = [gap for gap, text in zip(gaps, texts, strict=True) if text.isascii()]  # else tokens are joined
     assert whole and all(f"(advantage {x:+.3g})" in page for x in torch.cat(whole).tolist())
+
+
+# ---------------------------------------------------------------------------- no edit is skipped
+
+LOSS = "            loss = portion.scale * loss\n"
+BONUS = "            loss = loss - (b.weights[:, None] * entropy).sum()\n"
+
+
+@pytest.mark.parametrize("more", [{}, {"kernels": "plain"}, {"like": "dr_grpo"}, {"loss_type": "cispo"}])
+def test_a_term_that_is_added_to_the_loss_reaches_tied_groups(base, small_limits, more):
+    write_copy({LOSS: BONUS + LOSS})
+    base |= more | {"reward": [helpers.function("first_prompt_only")]}
+    skipping = run(base | {"output_dir": "skipping"})
+    skipping.assert_equal_up_to_rounding(run(base | {"output_dir": "all", "skip_tied_groups": False}))
+    assert all(skipping.series("grad_norm"))
+    assert 1 in skipping.series("frac_reward_zero_std")
+
+
+ACTING = {
+    "epsilon: float = 0.2": "epsilon: float = 0.001",
+    "(R.std() + std_epsilon)": "(R.std() + 1)",
+    "lengths.sum().clamp(min=1)": "(lengths + 1)",
+    "-torch.minimum(ratio * A, ratio.clamp(low, high) * A)": "-ratio * A",
+    "rollout.reward = task.reward_of(rollout)": "rollout.reward = task.reward_of(rollout) ** 2",
+    "        batch.weights = token_weights(batch.loss_mask)\n": "        batch.weights = batch.advantages**2\n",
+    "(1 - step / steps)\n\n    def update": "0.5\n\n    def update",
+    "            temperature=self.cfg.temperature,": "            top_k=3,",
+    "self.cfg.max_grad_norm or math.inf": "1e-9",
+    "betas = (cfg.adam_beta1, cfg.adam_beta2)": "betas = (0.5, 0.5)",
+}
+
+
+@pytest.mark.parametrize("old", ACTING)
+def test_an_edit_acts_under_flags(base, old):
+    base |= {"num_iterations": 2}
+    write_copy({old: ACTING[old]})
+    plain = helpers.run(base).weights
+    assert (
+        max((x - plain[name]).abs().max() for name, x in run(base | {"output_dir": "out"}).weights.items())
+        > 1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("old", "options", "name"),
+    [
+        ("(R.std() + std_epsilon)", {"scale_rewards": "none"}, "advantages"),
+        ("lengths.sum().clamp(min=1)", {"loss_type": "grpo"}, "token_weights"),
+        ("-torch.minimum(ratio * A, ratio.clamp(low, high) * A)", {"loss_type": "cispo"}, "grpo_loss"),
+        ("token_weights(batch.loss_mask)", {"mask_truncated_completions": True}, "Policy.weigh"),
+        ("self.cfg.learning_rate * (1", {"lr_scheduler_type": "cosine"}, "Policy.learning_rate"),
+        ("self.reward(self.prompts[rollout.row], completion)", {}, "Task.reward_of"),
+        ("WARM_UP_STEPS, cfg.seed))", {}, "main"),
+    ],
+)
+def test_an_edit_that_an_option_would_skip_is_refused(base, old, options, name):
+    write_copy({old: f"2 * {old}"})
+    with pytest.raises(UserError, match=f"{name} in mine.py is edited"):
+        run(base | options | {"output_dir": "out"})
+
+
+def test_the_digests_are_those_of_the_definitions():
+    """If this fails, bring the stand-in in line with your change, and then the digest."""
+    assert {name: edits.digest(core, name) for name in edits.DIGESTS} == edits.DIGESTS
+
+
+def test_an_edited_neighbour_is_never_skipped_in_a_process_that_has_ours():
+    write_copy({"hashlib.shake_128": "hashlib.shake_256"}, "sampler.py", of="sampler.py")
+    with pytest.raises(UserError, match=r"sampler.py is edited"):
+        write_copy({})
+
+
+@pytest.mark.slow
+def test_an_edited_neighbour_runs_and_a_users_own_model_py_does_not(base):
+    write_copy({})
+    write_copy(
+        {"    prefill = prefill or": "    raise SystemExit(7)\n    prefill = prefill or"},
+        "sampler.py",
+        of="sampler.py",
+    )
+    Path("model.py").write_text("class Transformer: ...\nclass ModelConfig: ...\nraise SystemExit(8)\n")
+    assert helpers.python("mine.py", *helpers.flags(base)).returncode == 7

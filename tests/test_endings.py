@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from plaingrpo import UserError, grpo, run_folder
+from plaingrpo import UserError, core, run_folder
 from plaingrpo.grpo import Config, train
 from plaingrpo.journal import _trackers, load_checkpoint
 from plaingrpo.models import load, save
@@ -203,21 +203,21 @@ def test_a_generator_that_is_left_open_saves_at_exit_and_says_how_to_go_on_in_py
 
 @pytest.mark.parametrize("fault", ["memory", "not finite"])
 def test_running_out_of_memory_or_a_non_finite_loss(job, monkeypatch, fault):
-    real, calls = grpo.clip_gradient, []
+    real, calls = core.Policy.clip_gradient, []
 
-    def clip(model, *rest):
+    def clip(policy):
         if len(calls.append(None) or calls) == 4:
-            torch.empty(2**58) if fault == "memory" else model.norm.weight.grad.fill_(torch.nan)
-        return real(model, *rest)
+            torch.empty(2**58) if fault == "memory" else policy.model.norm.weight.grad.fill_(torch.nan)
+        return real(policy)
 
     with monkeypatch.context() as patch, pytest.raises((UserError, RuntimeError)):
-        patch.setattr(grpo, "clip_gradient", clip)
+        patch.setattr(core.Policy, "clip_gradient", clip)
         run(job, output_dir="out")
     assert_goes_on(3, job)  # inside a reused batch
 
 
 def test_a_half_applied_step_is_never_saved(job, monkeypatch):
-    real, calls = grpo.update, []
+    real, calls = core.take_step, []
 
     def update(optimizer, rate):
         if len(calls.append(None) or calls) == 4:
@@ -226,7 +226,7 @@ def test_a_half_applied_step_is_never_saved(job, monkeypatch):
         real(optimizer, rate)
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match=r"mid-step.*checkpoint-2"):
-        patch.setattr(grpo, "update", update)
+        patch.setattr(core, "take_step", update)
         run(job, output_dir="out", save_steps=2)
     assert_goes_on(2, job)
 
@@ -282,18 +282,18 @@ def terminate():
 def assert_warm_up_goes_on(options, steps_left, monkeypatch):
     whole = run(options)
     updates = []
-    monkeypatch.setattr(grpo, "update", lambda *given, real=grpo.update: updates.append(real(*given)))
+    monkeypatch.setattr(core, "take_step", lambda *given, real=core.take_step: updates.append(real(*given)))
     run(RESUME).assert_identical(whole)
     assert len(updates) == steps_left + options["max_steps"]
     assert helpers.lines("out/warm-up.jsonl") == helpers.lines(whole.path / "warm-up.jsonl")
 
 
 @pytest.mark.parametrize("more", [{}, {"lora_r": 2}])
-@pytest.mark.parametrize(("stage", "done"), [("clip_gradient", 3), ("update", 4)])
+@pytest.mark.parametrize(("stage", "done"), [("example_log_probs", 3), ("take_step", 4)])
 def test_a_signal_in_the_warm_up(warmed, monkeypatch, more, stage, done):
     """It comes in step 4 of 5: before the weights move, or while they do."""
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match=f"warm-up-{done}"):
-        patch.setattr(grpo, stage, ending_at_call(4, getattr(grpo, stage), terminate))
+        patch.setattr(core, stage, ending_at_call(4, getattr(core, stage), terminate))
         run(warmed | more, output_dir="out")
     assert_warm_up_goes_on(warmed | more, 5 - done, monkeypatch)
 

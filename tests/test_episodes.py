@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from plaingrpo import UserError, grpo
+from plaingrpo import UserError, core
 from plaingrpo.journal._metrics import SAMPLER_GAP
 from plaingrpo.run_folder import later_turns
 
@@ -19,8 +19,13 @@ def turns(line, n):
 @pytest.fixture
 def trained(monkeypatch):
     """The rows of each part of each update."""
-    seen, real = [], grpo.backward
-    monkeypatch.setattr(grpo, "backward", lambda *args: seen.append((result := real(*args))[0]) or result)
+    seen, real = [], core.Policy.backward
+
+    def backward(policy, batch, portion):
+        seen.append(batch[portion.indices(batch)])
+        return real(policy, batch, portion)
+
+    monkeypatch.setattr(core.Policy, "backward", backward)
     return seen
 
 
@@ -66,20 +71,20 @@ def test_the_environment_sees_the_row_and_the_conversation(base):
 
 
 @pytest.mark.parametrize("loss_type", ["grpo", "dapo", "dr_grpo"])
-def test_padding_rows_are_really_added_and_change_nothing(base, trained, monkeypatch, loss_type):
+def test_uneven_portions_change_nothing(base, trained, monkeypatch, loss_type):
     """The weights stand still, so three updates must average to the one that takes all 16 rows."""
-    grads, real = [], grpo.clip_gradient
+    grads, real = [], core.Policy.clip_gradient
 
-    def clip(model, *rest):
-        grads.append(torch.cat([p.grad.flatten() for p in model.parameters()]))
-        return real(model, *rest)
+    def clip(policy):
+        grads.append(torch.cat([p.grad.flatten() for p in policy.model.parameters()]))
+        return real(policy)
 
-    monkeypatch.setattr(grpo, "clip_gradient", clip)
+    monkeypatch.setattr(core.Policy, "clip_gradient", clip)
     base |= {"env": lambda row, _: "again" if row["answer"] == "0" else None, "max_turns": 2}
     base |= {"learning_rate": 0, "loss_type": loss_type, "shuffle_dataset": False}
     base |= {"generation_batch_size": 12, "per_device_train_batch_size": 4}
     whole, thirds = run(base, gradient_accumulation_steps=3, max_steps=1), run(base, max_steps=3)
-    assert [len(batch) for batch in trained] == [16, 6, 6, 6] and trained[-1].uids[-1].startswith("pad")
+    assert [len(batch) for batch in trained] == [16, 6, 6, 4]
     close(sum(thirds.series("loss")) / 3, whole.series("loss")[0])
     close(sum(grads[1:]) / 3, grads[0])
     assert thirds.rollouts == whole.rollouts

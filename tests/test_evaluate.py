@@ -99,7 +99,7 @@ def test_held_out_rows_never_occur_in_training_even_if_they_repeat(base):
 
 def test_overlapping_files_are_pointed_out(base, capsys):
     run(base, eval_file=base["train_file"], max_steps=0)
-    assert "also holds 6 prompts of train.jsonl" in capsys.readouterr().out
+    assert "not a held-out one" in capsys.readouterr().out
 
 
 def test_evaluate_leaves_the_model_that_it_is_given_as_it_was(base, eval_file):

@@ -5,12 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
-from plaingrpo import grpo
+from plaingrpo import core, grpo
 from plaingrpo.console import columns
-from plaingrpo.journal import explain
-from plaingrpo.journal._explain_layout import spans
+from plaingrpo.explain_layout import spans
 
 import helpers
 from helpers import flags, run, write_rows
@@ -34,7 +32,13 @@ def test_its_numbers_are_those_of_the_first_training_step(base, capsys):
     stages = re.findall(r"^\d+\. .*\[(?:plaingrpo/)?(\w+)(?:\.py)?: ([\w.]+)\]$", out, re.MULTILINE)
     assert len(stages) == 13 and not Path("runs").exists()
     for module, name in stages:
-        assert callable(reduce(getattr, name.split("."), importlib.import_module(f"plaingrpo.{module}")))
+        assert callable(
+            reduce(
+                getattr,
+                name.split("."),
+                importlib.import_module(f"plaingrpo.{module.replace('grpo', 'core')}"),
+            )
+        )
 
 
 @pytest.mark.parametrize(
@@ -72,7 +76,7 @@ def last_columns(out, number, count):
 
 def test_it_prints_the_equations_of_grpo_py_and_numbers_that_follow_from_them(base, capsys):
     out = explained(base | {"beta": 0.1}, capsys)
-    equations = re.findall(r"^ +\((\d)\) \w+ +(.*)", grpo.__doc__, re.MULTILINE)
+    equations = re.findall(r"^ +\((\d)\) \w+ +(.*)", core.__doc__, re.MULTILINE)
     assert len(equations) == 5 and "variants.py" not in out
     assert all(" ".join([f"({n})", *formula.split()]) in " ".join(out.split()) for n, formula in equations)
 
@@ -101,14 +105,15 @@ def test_a_context_is_shown_with_its_gaps():
 
 
 def test_it_shows_each_tokens_own_advantage_and_weight(base, capsys):
-    def weigh(*arguments):
-        batch = grpo.weigh(*arguments)
-        place = torch.arange(1.0, batch.loss_mask.shape[1] + 1).double()
-        batch.advantages = place.where(batch.loss_mask, torch.nan)
-        batch.weights = (10 * place).where(batch.loss_mask, torch.nan)
-        return batch
-
-    explain(grpo.Config(**base), vars(grpo) | {"weigh": weigh})
+    """The edit is in the loop itself."""
+    line = "                batch = policy.weigh(rollouts)\n"
+    added = [
+        "place = torch.arange(1.0, batch.loss_mask.shape[1] + 1).double()",
+        "batch.advantages = place.where(batch.loss_mask, torch.nan)",
+        "batch.weights = (10 * place).where(batch.loss_mask, torch.nan)",
+    ]
+    mine = helpers.write_copy({line: line + "".join(f"                {x}\n" for x in added)})
+    grpo.main(mine(**base, explain=True))
     out = capsys.readouterr().out
     advantages = [a for a, *_ in last_columns(out, 8, 4)]
     assert advantages[0] == 1 and max(advantages) > 1 and "nan" not in out

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from plaingrpo import UserError, grpo
+from plaingrpo import UserError, grpo, supervised
 from plaingrpo.grpo import Config
 from plaingrpo.models import load, make_trainable, open_model
 from plaingrpo.ranks import Ranks, join_ranks
@@ -109,11 +109,11 @@ def look_inside(options):
     with join_ranks(cfg) as ranks:
         model, _ = open_model(cfg, None, ranks)
         assert model.layers[0].mlp.up_proj.weight.dtype == torch.bfloat16  # as in the file
-        grpo.prepare(model, [], cfg, ranks)
-        reference = grpo.make_reference(model, cfg, ranks)
-        optimizer = grpo.make_optimizer(model, cfg)
-        grpo.clip_gradient(model, cfg, 0.0, ranks)
-        grpo.update(optimizer, 0.1)
+        supervised.prepare(model, [], cfg, ranks)
+        policy = grpo.Policy.of(model, cfg, ranks)
+        reference, optimizer = policy.reference, policy.optimizer
+        policy.clip_gradient()
+        policy.update(0.1)
         for p, frozen in zip(model.parameters(), reference.parameters(), strict=True):
             for tensor in (p, p.grad, optimizer.state[p]["exp_avg"], frozen):
                 assert (2 * tensor.to_local().numel(), tensor.dtype) == (p.numel(), torch.float32)

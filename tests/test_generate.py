@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from plaingrpo import UserError, generate, grpo
+from plaingrpo import UserError, core, generate
 from plaingrpo.collate import Completion
 from plaingrpo.console import escape
 from plaingrpo.models import load
@@ -56,7 +56,7 @@ def test_a_chat_remembers_and_runs_tools(model, talk, monkeypatch):
         prompts.append(chat.decode(ids[0], True))
         return [Completion(ids[0], [*chat.encode(next(replies)), END], [], "stop")]
 
-    monkeypatch.setattr(grpo, "sample", scripted)
+    monkeypatch.setattr(core, "sample", scripted)
     words = [
         "--tools",
         ROOT / "examples/calculator.py:add",

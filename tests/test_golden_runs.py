@@ -10,8 +10,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from plaingrpo import grpo
+from plaingrpo import core
 from plaingrpo.audit._runs import write_runs
+from plaingrpo.grpo import Policy
 
 import helpers
 import toy_trainer
@@ -139,26 +140,28 @@ def test_a_fault_in_another_trainer_is_caught_where_it_first_acts(golden, fault,
 
 def plant(fault, monkeypatch):
     """In our own loop. Returns the options that it needs."""
-    rate = grpo.learning_rate
-    update = grpo.update
-    batch_loss = grpo.batch_loss
+    rate = Policy.learning_rate
+    update = core.take_step
+    batch_loss = Policy.batch_loss
     steps = []
 
     def update_uncorrected(optimizer, rate):
         steps.append(rate)
         update(optimizer, rate * toy_trainer.undo_bias_correction(len(steps)))
 
-    def forgetful_loss(logps, batch, cfg):
-        return batch_loss(logps, replace(batch, old_logps=logps.detach()), cfg)
+    def forgetful_loss(policy, logps, batch):
+        return batch_loss(policy, logps, replace(batch, old_logps=logps.detach()))
 
     if fault == "no bias correction":
-        monkeypatch.setattr(grpo, "update", update_uncorrected)
+        monkeypatch.setattr(core, "take_step", update_uncorrected)
     if fault == "the schedule is off by one":
-        monkeypatch.setattr(grpo, "learning_rate", lambda cfg, step, steps: rate(cfg, step + 1, steps))
+        monkeypatch.setattr(
+            Policy, "learning_rate", lambda policy, step, steps: rate(policy, step + 1, steps)
+        )
     if fault == "the gradient is not cleared":
         monkeypatch.setattr(torch.optim.AdamW, "zero_grad", lambda *_, **__: None)
     if fault == "π_old is recomputed":
-        monkeypatch.setattr(grpo, "batch_loss", forgetful_loss)
+        monkeypatch.setattr(Policy, "batch_loss", forgetful_loss)
     if fault == "the reference moves":
         return {"sync_ref_model": True, "ref_model_sync_steps": toy_trainer.REFERENCE_MOVES_AFTER}
     return {"adam_beta2": 0.95} if fault == "wrong betas" else {}

@@ -13,7 +13,8 @@ import pytest
 import torch
 from PIL import Image
 
-from plaingrpo import UserError, grpo
+from plaingrpo import UserError, core, grpo
+from plaingrpo.collate import Portion
 from plaingrpo.command import read_flags
 from plaingrpo.config import option
 from plaingrpo.data import open_tasks
@@ -42,17 +43,18 @@ def test_the_minimal_example_reaches_the_weights_of_train(model):
     assert (trained.model.norm.weight - 1).abs().max() > 1e-5
 
 
-def test_the_stages_make_a_loop_with_no_run_folder(base):
+@pytest.mark.parametrize("make", [grpo.Policy.of, core.Policy], ids=["with every option", "of the reference"])
+def test_the_stages_make_a_loop_on_a_data_files_task(base, make):
     cfg = Config(**base, beta=0.1, num_iterations=2, shuffle_dataset=False, lr_scheduler_type="constant")
     model, chat = load(cfg.model, cfg.dtype)
-    (task, _), optimizer = open_tasks(cfg, chat), grpo.make_optimizer(model, cfg)
-    reference = grpo.make_reference(model, cfg)
-    rollouts = grpo.score(grpo.roll_out(model, task, [0, 1], "42 train 0", cfg), task, cfg)
-    batch = grpo.add_frozen_log_probs(model, reference, grpo.weigh(rollouts, task, cfg), cfg)
+    task, _ = open_tasks(cfg, chat)
+    policy = make(model, cfg)
+    rollouts = policy.score(policy.roll_out(task, [0, 1], "42 train 0"), task)
+    batch = policy.add_frozen_log_probs(policy.weigh(rollouts), Portion())
     for _ in range(2):
-        grpo.backward(model, batch, cfg)
-        grpo.clip_gradient(model, cfg)
-        grpo.update(optimizer, cfg.learning_rate)
+        policy.backward(batch, Portion())
+        policy.clip_gradient()
+        policy.update(cfg.learning_rate)
     list(train(replace(cfg, max_steps=2), model=(other := load(cfg.model, cfg.dtype))))
     close(model.state_dict(), other.model.state_dict())
 
@@ -147,14 +149,8 @@ def test_a_subclass_adds_flags_and_keeps_the_rules(capsys):
 @pytest.mark.slow
 def test_an_edited_copy_runs_its_edit_everywhere(base):
     """The edit scales the advantages by a new option. At -1 it must equal the original on negated rewards."""
-    source = (ROOT / "grpo.py").read_text()
-    subclass = (
-        "import dataclasses\n@dataclasses.dataclass(frozen=True)\nclass Config(Config):\n  flip: int = 1\n"
-    )
-    source = source.replace("# To add an option", subclass + "#")
-    assert source.count("A = per_token(advantages") == 1
-    source = source.replace("A = per_token(advantages", "A = cfg.flip * per_token(advantages")
-    Path("mine.py").write_text(source)
+    seed = "    seed: int = 42\n"
+    helpers.write_copy({seed: seed + "    flip: int = 1\n", "A = per_token(": "A = cfg.flip * per_token("})
     base |= {"lr_scheduler_type": "constant", "per_device_train_batch_size": 4}
     words, expected = (
         [*flags(base), "--flip", "-1"],

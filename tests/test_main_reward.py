@@ -32,6 +32,8 @@ def test_it_decides_ties_in_dynamic_sampling(base):
 
 def test_it_decides_pass_at_k(base, eval_file):
     base |= {"reward": [wrong, well_formed], "eval_file": eval_file, "max_steps": 0}
+    assert "eval_pass@1" not in run(base).records("eval")[0]
+    assert run(base, reward=[rewards.answer, well_formed]).series("eval_pass@1") == [0]
     done = run(base, main_reward="wrong")
     assert (done.series("eval_pass@1"), done.series("eval_reward")) == ([0], [1])
     assert run(base, main_reward="well_formed", reward_weights=[1, 0.1]).series("eval_pass@1") == [1]

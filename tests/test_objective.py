@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from plaingrpo import grpo
+from plaingrpo import core
 from plaingrpo.audit import probe
 from plaingrpo.grpo import Config, advantages, grpo_loss, learning_rate, mode, token_weights
 
@@ -169,7 +169,7 @@ def test_mode_restores_every_submodule_when_nested_and_after_an_exception():
 
 
 def test_the_printed_equations_are_what_the_defaults_compute():
-    assert "k_it = ρ_it (e^u - u - 1)" in grpo.__doc__ and "w = 1 / (tokens in the batch)" in grpo.__doc__
+    assert "k_it = ρ_it (e^u - u - 1)" in core.__doc__ and "w = 1 / (tokens in the batch)" in core.__doc__
 
     def step(t):
         R = t["rewards"].view(-1, 8)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from plaingrpo.grpo import Config, advantages, grpo_loss, token_weights
-from plaingrpo.models._weights import stored_name
+from plaingrpo.model import stored_name
 
 import helpers
 import oracle

@@ -1,6 +1,7 @@
 """What an edited copy of grpo.py adds survives --resume: state, optimizer, buffers, metrics and source."""
 
-import runpy
+import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -9,65 +10,116 @@ from plaingrpo import UserError
 from plaingrpo.report import write_report
 
 import helpers
-from helpers import ROOT, Folder, close
+from helpers import close
+from helpers import run_copy as run
 
-EACH_STEP = "            norm = clip_gradient(policy, cfg, journal.loss, ranks)\n"
+BEFORE_THE_LOOP = "    for step in schedule:\n"
+FIRST = "        if schedule.evaluates_at(step):\n"
+EVALUATION = "            yield policy.evaluate(held_out, step)\n"
+CLIP = '        record["grad_norm"] = float(policy.clip_gradient())\n'
+YIELD = "        yield record\n"
 ADAMW = "torch.optim.AdamW(groups, cfg.learning_rate, betas, cfg.adam_epsilon, fused=True)"
-REFERENCE = "        reference = make_reference(policy, cfg, ranks)\n"
 RESUME = {"output_dir": "out", "resume": True}
 
 
-def write_copy(*statements, replacing=None):
-    """mine.py, which runs these statements before each update."""
-    source = (ROOT / "grpo.py").read_text(encoding="utf-8")
-    lines = "".join(f"            {statement}\n" for statement in statements)
-    for old, new in ({EACH_STEP: lines + EACH_STEP} | (replacing or {})).items():
-        assert source.count(old) == 1
-        source = source.replace(old, new)
-    Path("mine.py").write_text(source, encoding="utf-8")
+def write_copy(*statements, start=(), replacing=None):
+    """mine.py, which runs `start` before its loop, and these statements before each update."""
+    changes = {
+        CLIP: "".join(f"        {statement}\n" for statement in statements) + CLIP,
+        BEFORE_THE_LOOP: "".join(f"    {statement}\n" for statement in start) + BEFORE_THE_LOOP,
+        "import copy\n": "import collections\nimport copy\n",
+    }
+    helpers.write_copy(changes | (replacing or {}))
 
 
-def run(options, stop_at=None):
-    mine = runpy.run_path("mine.py")
-    for record in mine["train"](mine["Config"](**options)):
-        if record["step"] == stop_at:
-            break
-    return Folder(options["output_dir"])
-
-
-def assert_resumes(options):
+def assert_resumes(options, stop_at=2):
     whole = run(options | {"output_dir": "whole"})
-    run(options | {"output_dir": "out"}, stop_at=2)
+    run(options | {"output_dir": "out"}, stop_at)
     run(RESUME).assert_identical(whole)
     return whole
 
 
 def test_the_state_comes_back_with_its_types(base):
     write_copy(
-        "journal.log('size', len(repr(journal.state)))",
-        "journal.state.setdefault('seen', {})[step] = (0.5, None, 'é', [True, math.inf])",
-        "journal.state.setdefault('sum', torch.zeros(2, dtype=torch.bfloat16)).add_(step)",
-        "journal.log('sum', journal.state['sum'])",
+        "record['size'] = len(repr(policy.mine))",
+        "policy.mine[step] = (0.5, None, 'é', [True, math.inf], {step, 9}, collections.Counter('aab'))",
+        "record['sum'] = policy.sum.add_(step)",
+        start=["policy.mine = {}", "policy.sum = torch.zeros(2, dtype=torch.bfloat16)"],
     )
     assert assert_resumes(base).series("sum") == [0, 1, 3]
 
 
-def test_the_state_is_saved_as_of_the_last_update_and_not_as_of_the_crash(base):
+@pytest.mark.parametrize(
+    "place",
+    [
+        {FIRST: "        policy.count += 1\n" + FIRST},
+        {EVALUATION: EVALUATION + "            policy.count += 1\n"},
+        {YIELD: "        policy.count += 1\n" + YIELD},
+        {YIELD: YIELD + "        policy.count += 1\n"},
+    ],
+    ids=["first line", "after evaluating", "before the yield", "last line"],
+)
+@pytest.mark.parametrize("logging_steps", [1, 3], ids=["stopped at an update", "stopped at an evaluation"])
+def test_a_change_on_any_line_of_the_loop_resumes(base, eval_file, place, logging_steps):
+    write_copy("record['count'] = policy.count", start=["policy.count = 0"], replacing=place)
+    options = {"eval_file": eval_file, "eval_steps": 1, "logging_steps": logging_steps}
+    assert assert_resumes(base | options).series("count")[-1] > 0
+
+
+def test_a_signal_between_the_update_and_the_last_line_loses_nothing(base):
+    stop = f"        if step == 1 and not policy.cfg.resume: os.kill({os.getpid()}, {int(signal.SIGINT)})\n"
+    count = "        policy.count += 1\n"
     write_copy(
-        "journal.state.setdefault('count', torch.zeros(())).add_(1)",
-        "journal.log('count', journal.state['count'])",
-        "assert step < 2 or cfg.resume",
+        "record['count'] = policy.count",
+        start=["policy.count = 0"],
+        replacing={YIELD: stop + count + YIELD + count},
     )
+    with pytest.raises(KeyboardInterrupt, match="checkpoint-2"):
+        run(base | {"output_dir": "out"})
+    assert run(RESUME).series("count") == [0, 2, 4]
+
+
+def test_the_state_is_saved_as_of_the_last_update_and_not_as_of_the_crash(base):
+    statements = [
+        "policy.count += 1",
+        "record['count'] = policy.count",
+        "assert step < 2 or policy.cfg.resume",
+    ]
+    write_copy(*statements, start=["policy.count = torch.zeros(())"])
     with pytest.raises(AssertionError):
         run(base | {"output_dir": "out"})
     assert run(RESUME).series("count") == [1, 2, 3]
 
 
-@pytest.mark.parametrize("value", ["{1, 2}", "object()", "journal.state"])
-def test_what_no_checkpoint_can_hold_is_refused_by_name(base, value):
-    write_copy(f"journal.state['mine'] = {value} if step else 0")
-    with pytest.raises(UserError, match=r"(?s)journal.state\['mine'\].*checkpoint-1"):
+@pytest.mark.parametrize(
+    "value",
+    ["object()", "collections.defaultdict(int)", "collections.deque()", "[[]] * 2", "torch.Size([1])"],
+)
+def test_what_no_checkpoint_could_give_back_is_refused_by_name(base, value):
+    write_copy(f"policy.mine = {value} if step else 0")
+    with pytest.raises(UserError, match=r"(?s)policy.mine.*checkpoint-1"):
         run(base | {"output_dir": "out"})
+
+
+def test_state_in_a_variable_of_the_loop_is_refused(base):
+    write_copy("count += 1", start=["count = 0", "limit = 3"])
+    with pytest.raises(UserError, match=r"policy.count"):
+        run(base | {"output_dir": "out"})
+
+
+def test_what_runs_only_for_the_logs_leaves_the_state_alone(base, eval_file):
+    weigh = "        batch = to_batch(rollouts)\n"
+    write_copy(
+        "record['count'] = policy.count",
+        start=["policy.count = 0"],
+        replacing={weigh: weigh + "        self.count += 1\n"},
+    )
+    assert run(base | {"eval_file": eval_file, "output_dir": "out"}).series("count") == [1, 2, 3]
+
+
+def test_an_edit_may_skip_an_update(base):
+    write_copy("if step == 1: continue")
+    assert assert_resumes(base | {"max_steps": 4}, stop_at=3).series("step")[-1] == 4
 
 
 @pytest.mark.parametrize(
@@ -83,46 +135,44 @@ def test_another_optimizer_is_refused_on_resume(base):
     write_copy()
     run(base | {"output_dir": "out"}, stop_at=1)
     write_copy(replacing={ADAMW: "torch.optim.SGD(groups)"})
-    with pytest.raises(UserError, match="the state of AdamW, and this program makes SGD"):
+    with pytest.raises(UserError, match=r"AdamW.*SGD"):
         run(RESUME)
 
 
-def test_buffers_resume(base):
-    register = "        policy.register_buffer('count', torch.zeros(()))\n"
-    statements = ["policy.count += 1", "journal.log('count', policy.count)"]
-    write_copy(*statements, replacing={REFERENCE: register + REFERENCE})
-    assert assert_resumes(base).series("count") == [1, 2, 3]
+def test_buffers_and_modules_resume(base):
+    start = ["policy.model.register_buffer('count', torch.zeros(()))", "policy.mine = nn.RMSNorm(1)"]
+    statements = ["policy.model.count += 1", "policy.mine.weight.data *= 2"]
+    write_copy(*statements, "record['count'] = policy.model.count + policy.mine.weight.detach()", start=start)
+    assert assert_resumes(base).series("count") == [3, 6, 11]
 
 
 def test_extra_columns_come_back_with_a_batch_that_is_still_in_use(base):
-    weigh = "                    batch = weigh(rollouts, task, cfg, part)\n"
-    extra = "                    batch.extra['twice'] = 2 * batch.sampler_logps\n"
-    write_copy("journal.log('twice', batch.extra['twice'])", replacing={weigh: weigh + extra})
+    weigh = "                batch = policy.weigh(rollouts)\n"
+    extra = "                batch.extra['twice'] = 2 * batch.sampler_logps\n"
+    write_copy("record['twice'] = policy.batch.extra['twice']", replacing={weigh: weigh + extra})
     twice = assert_resumes(base | {"num_iterations": 3}).series("twice")
-    assert twice == [twice[0]] * 3 and twice[0] < 0
+    assert twice == [twice[0]] * 3
+    assert twice[0] < 0
 
 
 def test_a_record_holds_the_mean_since_the_last_one_also_across_a_resume(base):
-    write_copy("journal.log('mine', step)", "journal.log('mine', torch.tensor([step + 3.0, math.nan]))")
+    logging = "record['mine'] = torch.tensor([step, step + 3.0, math.nan])"
+    write_copy(logging)
     options = base | {"logging_steps": 3, "max_steps": 6}
     whole = run(options | {"output_dir": "whole"})
     assert whole.series("mine") == [2.5, 5.5]
-    assert "<b>mine</b>" in write_report("whole").read_text()
-    write_copy(
-        "assert step < 2 or cfg.resume",
-        "journal.log('mine', step)",
-        "journal.log('mine', torch.tensor([step + 3.0, math.nan]))",
-    )
+    assert "<b>mine</b>" in write_report("whole").read_text("utf-8")
+    write_copy("assert step < 2 or policy.cfg.resume", logging)
     with pytest.raises(AssertionError):
         run(options | {"output_dir": "out"})
     run(RESUME).assert_identical(whole)
 
 
 @pytest.mark.parametrize(
-    ("call", "cause"), [("'loss', 1", "would hide"), ("'mine', 'text'", "Give a number")]
+    ("line", "cause"), [("['reward'] = 1", "would hide"), ("['mine'] = 'text'", "Give a number")]
 )
-def test_a_metric_that_cannot_be_logged_is_refused(base, call, cause):
-    write_copy(f"journal.log({call})")
+def test_a_metric_that_cannot_be_logged_is_refused(base, line, cause):
+    write_copy(f"record{line}")
     with pytest.raises(UserError, match=cause):
         run(base | {"output_dir": "out"})
 
@@ -132,9 +182,9 @@ def test_a_run_keeps_its_program_and_notes_a_change(base, capsys):
     first = Path("mine.py").read_bytes()
     run(base | {"output_dir": "out"}, stop_at=1)
     run(RESUME, stop_at=2)
-    assert "the script has changed" not in capsys.readouterr().out
+    assert "has changed" not in capsys.readouterr().out
     write_copy("pass")
     close(run(RESUME).weights, helpers.run(base).weights, 0)
-    assert "the script has changed" in capsys.readouterr().out
+    assert "has changed" in capsys.readouterr().out
     assert Path("out/program.py").read_bytes() == first
     assert Path("out/program-2.py").read_bytes() == Path("mine.py").read_bytes()

@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from plaingrpo import UserError, grpo
-from plaingrpo.collate import groups_of, micro_batches, pad_batch
+from plaingrpo import grpo
+from plaingrpo.collate import Portion, groups_of, micro_batches, pad_batch
 from plaingrpo.data import open_tasks
 from plaingrpo.grpo import Config
 from plaingrpo.models import load
@@ -22,16 +22,16 @@ def stages(base):
         cfg = Config(**base | changes)
         model, chat = load(cfg.model, cfg.dtype)
         task, _ = open_tasks(cfg, chat)
-        rollouts = grpo.score(grpo.roll_out(model, task, rows, "seed", cfg), task, cfg)
-        return model, task, rollouts, cfg
+        policy = grpo.Policy.of(model, cfg)
+        return policy, policy.score(policy.roll_out(task, rows, "seed"), task)
 
     return start
 
 
-def gradient(model, batch, cfg):
-    model.zero_grad()
-    grpo.backward(model, batch, cfg)
-    return [p.grad.clone() for p in model.parameters()]
+def gradient(policy, batch):
+    policy.model.zero_grad()
+    policy.backward(batch, Portion())
+    return [p.grad.clone() for p in policy.model.parameters()]
 
 
 def test_weights_for_each_token_do_not_broadcast():
@@ -43,20 +43,24 @@ def test_weights_for_each_token_do_not_broadcast():
 
 @pytest.mark.parametrize("options", [{}, {"beta": 0.1, "kl_normalizer": "sequence"}, {"loss_type": "sapo"}])
 def test_a_value_repeated_for_each_token_changes_nothing(stages, options):
-    model, task, rollouts, cfg = stages([0, 1], per_device_train_batch_size=4, **options)
-    batch = grpo.add_frozen_log_probs(model, model, grpo.weigh(rollouts, task, cfg), cfg)
-    expected = gradient(model, batch, cfg)
+    policy, rollouts = stages([0, 1], per_device_train_batch_size=4, **options)
+    batch = policy.add_frozen_log_probs(policy.weigh(rollouts), Portion())
+    expected = gradient(policy, batch)
     for name in ("advantages", "weights", "kl_weights"):
         setattr(batch, name, getattr(batch, name)[:, None].where(batch.loss_mask, math.nan))
-    close(gradient(model, batch, cfg), expected)
+    close(gradient(policy, batch), expected)
 
 
-def test_a_completion_is_skipped_only_if_all_its_advantages_are_0(stages):
-    _, task, rollouts, cfg = stages([0, 1])
-    batch = grpo.weigh(rollouts, task, cfg)
+@pytest.mark.parametrize("kernels", ["plain", "fast"])
+def test_only_completions_that_the_loss_ignores_get_no_backward_pass(stages, small_limits, kernels):
+    policy, rollouts = stages([0, 1], kernels=kernels)
+    batch = policy.weigh(rollouts)
     batch.advantages = torch.zeros(batch.loss_mask.shape).where(batch.loss_mask, math.nan)
+    record = policy.backward(batch, Portion())
+    assert policy.model.layers[0].mlp.up_proj.weight.grad is None
+    assert record["entropy"][batch.loss_mask].isfinite().all()
     batch.advantages[5, 0] = 1
-    assert grpo.skip_ties(batch, cfg).loss_mask.any(1).nonzero().tolist() == [[5]]
+    assert all(x.any() for x in gradient(policy, batch))
 
 
 def test_the_kl_keeps_its_own_weights_where_a_tokens_weight_is_0():
@@ -67,8 +71,8 @@ def test_the_kl_keeps_its_own_weights_where_a_tokens_weight_is_0():
 
 
 def test_extra_columns_follow_their_completions(stages):
-    _, task, rollouts, cfg = stages([0, 1])
-    batch = grpo.weigh(rollouts, task, cfg)
+    policy, rollouts = stages([0, 1])
+    batch = policy.weigh(rollouts)
     batch.extra["first id"] = torch.tensor([ids[0] for ids in batch.completion_ids])
     batch.extra["mask"] = batch.loss_mask.clone()
     shuffled = pad_batch(batch, 2, "train_batch")[torch.tensor([9, 3, 7, 0, 5, 1])]
@@ -84,25 +88,25 @@ def test_extra_columns_follow_their_completions(stages):
 @pytest.mark.parametrize("name", ["advantages", "weights", "extra.mine"])
 @pytest.mark.parametrize("shape", [(), (9,), (8, 99), (8, 6, 1)])
 def test_any_other_shape_is_refused(stages, name, shape):
-    model, task, rollouts, cfg = stages([0, 1])
-    batch = grpo.weigh(rollouts, task, cfg)
+    policy, rollouts = stages([0, 1])
+    batch = policy.weigh(rollouts)
     columns = batch.extra if name == "extra.mine" else vars(batch)
     columns[name.removeprefix("extra.")] = torch.ones(shape)
-    with pytest.raises(UserError, match=rf"batch.{name} must be a tensor \[N\] or \[N, T\]"):
-        grpo.backward(model, batch, cfg)
+    with pytest.raises(ValueError, match=rf"batch.{name} must be a tensor \[N\] or \[N, T\]"):
+        policy.backward(batch, Portion())
 
 
 @pytest.mark.parametrize("rows", [[3, 5, 3], [3, 3, 5]])
 def test_a_repeated_row_is_a_new_group_with_new_samples(stages, rows):
-    _, task, rollouts, cfg = stages(rows)
+    policy, rollouts = stages(rows)
     groups = groups_of(rollouts)
     assert [group[0].row for group in groups] == rows
     first, again = ([r.turns[0].ids for r in group] for group in groups if group[0].row == 3)
     assert first != again
-    _, _, once, _ = stages([3, 5])
+    _, once = stages([3, 5])
     assert [r.turns[0].ids for r in rollouts if not r.repeat] == [r.turns[0].ids for r in once]
-    alone = [grpo.weigh(group, task, cfg).advantages for group in groups]
-    batch = grpo.weigh(rollouts, task, cfg)
+    alone = [policy.weigh(group).advantages for group in groups]
+    batch = policy.weigh(rollouts)
     close(batch.advantages, torch.cat(alone))
     assert len(batch.groups()) == 3
 
@@ -110,13 +114,13 @@ def test_a_repeated_row_is_a_new_group_with_new_samples(stages, rows):
 @pytest.mark.parametrize("normalizer", ["token", "sequence", "constant", "sum", "micro_batch"])
 def test_dropped_ties_are_as_if_they_had_never_been_sampled(stages, normalizer):
     options = {"normalizer": normalizer, "beta": 0.1, "whiten_advantages": True}
-    model, task, rollouts, cfg = stages([0, 1, 2], drop_tied_groups=True, **options)
+    policy, rollouts = stages([0, 1, 2], drop_tied_groups=True, **options)
     for rollout in rollouts[4:8]:
         rollout.reward = 0.7
     gradients = []
-    for some, how in [(rollouts, cfg), (rollouts[:4] + rollouts[8:], stages([0], **options)[3])]:
-        batch = grpo.weigh(some, task, how)
+    for some, how in [(rollouts, policy), (rollouts[:4] + rollouts[8:], stages([0], **options)[0])]:
+        batch = how.weigh(some)
         batch.ref_logps.fill_(-3)
-        gradients.append(gradient(model, batch, how))
+        gradients.append(gradient(how, batch))
     close(*gradients)
-    assert not grpo.weigh(rollouts[4:8], task, cfg).loss_mask.any()
+    assert not policy.weigh(rollouts[4:8]).loss_mask.any()

@@ -7,15 +7,15 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from plaingrpo import UserError
-from plaingrpo.collate import Plan
 from plaingrpo.grpo import Config
+from plaingrpo.plan import Plan
 
 import helpers
 
 
 def batch_sizes(cfg, ranks):
     cfg = cfg.for_ranks(ranks)
-    return cfg.per_device_train_batch_size, Plan(cfg, 1000, ranks).generation_size
+    return cfg.per_device_train_batch_size, Plan(cfg, 1000, ranks).batch_size
 
 
 small = st.integers(1, 4)
@@ -58,14 +58,14 @@ def test_updates_take_the_rows_that_a_micro_step_simulation_gives(b, W, K, S, mu
             for j in range(generations * S * mu)
         ]
         expected += [[row for m in micro[j : j + K] for row in m] for j in range(0, len(micro), K)]
-        prompts = [p for g in range(generations) for p in plan.prompts(epoch * generations + g)]
+        prompts = [p for g in range(generations) for p in plan.rows(epoch * generations + g)]
         assert len(set(prompts)) == len(prompts) == generations * B // G
-    size = B // next(plan.parts(0)).count
-    updates = [list(plan.parts(step)) for step in range(plan.steps)]
+    size = B // next(plan.portions(0)).count
+    updates = [list(plan.portions(step)) for step in range(plan.steps)]
     assert [
-        [(p.generation, p.index * size + n) for p in parts for n in range(size)] for parts in updates
+        [(p.batch_number, p.index * size + n) for p in parts for n in range(size)] for parts in updates
     ] == expected
-    assert [p.generation for parts in updates for p in parts if p.is_new] == list(range(2 * generations))
+    assert [p.batch_number for parts in updates for p in parts if p.is_new] == list(range(2 * generations))
 
 
 @given(b=st.integers(1, 9), W=small, G=st.integers(2, 9), B=st.integers(1, 100))
@@ -82,12 +82,12 @@ def test_every_suggested_size_works(b, W, G, B):
 def test_prompts_are_shuffled_anew_each_epoch_unless_asked_not_to():
     def order(**options):
         plan = Plan(Config(**options), rows=10)
-        return [row for generation in range(20) for row in plan.prompts(generation)]
+        return [row for generation in range(20) for row in plan.rows(generation)]
 
     assert order(shuffle_dataset=False) == [*range(10)] * 2
     assert order()[:10] != order()[10:] and order() == order() != order(seed=1)
 
 
 def test_too_little_data_is_refused():
-    with pytest.raises(UserError, match=r"takes 4 prompts.*has 3"):
+    with pytest.raises(ValueError, match=r"takes 4 prompts.*has 3"):
         Plan(Config(gradient_accumulation_steps=4), rows=3)

@@ -11,7 +11,7 @@ from plaingrpo import UserError, rewards
 from plaingrpo.collate import Completion, Rollout
 from plaingrpo.data import open_tasks
 from plaingrpo.data._tool_calls import as_message
-from plaingrpo.grpo import Config, score
+from plaingrpo.grpo import Config
 from plaingrpo.models import Chat, load
 
 from helpers import END, ROOT
@@ -36,7 +36,8 @@ class Game:
             rollout.turns.append(Completion(self.task.prompt(rollout), ids, [0.0] * len(ids), "stop"))
             if not self.task.ask_environment(rollout):
                 break
-        return score([rollout], self.task, self.cfg)[0]
+        rollout.reward = self.task.reward_of(rollout)
+        return rollout
 
     def results(self, *turns):
         return [message["content"] for turn in self.play(*turns).turns for message in turn.replies]

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from plaingrpo import UserError
-from plaingrpo.grpo import Config, make_reference
+from plaingrpo.grpo import Config, Policy
 from plaingrpo.models import load, make_trainable
 
 import helpers
@@ -114,7 +114,7 @@ def test_lora_trains_only_its_adapter_and_merges_it(base, model):
 def test_the_lora_reference_is_the_same_weights_with_the_adapter_off(model):
     cfg, adapted = Config(lora_r=2, beta=0.1), load(model, "float64").model
     make_trainable(adapted, cfg)
-    frozen = make_reference(adapted, cfg)
+    frozen = Policy.of(adapted, cfg).reference
     assert all(
         (p is q) != p.requires_grad for p, q in zip(adapted.parameters(), frozen.parameters(), strict=True)
     )

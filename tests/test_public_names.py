@@ -10,8 +10,8 @@ import pytest
 
 from helpers import ROOT, run
 
-PROMISED = Path(__file__).with_name("public_names_ed703c2.txt").read_text().splitlines()
-WHOLE_RUNS = ("train", "evaluate", "main", "Loaded")  # their examples would take a minute
+PROMISED = Path(__file__).with_name("public_names.txt").read_text().splitlines()
+WHOLE_RUNS = ("train", "evaluate", "main", "Loaded", "config_of")  # their examples would take a minute
 
 
 def parameters(signature):
@@ -19,7 +19,7 @@ def parameters(signature):
 
 
 @pytest.mark.parametrize("line", PROMISED, ids=lambda line: line.partition("(")[0])
-def test_a_name_of_ed703c2_is_where_it_was_and_takes_the_same_arguments(line):
+def test_a_released_name_is_where_it_was_and_takes_the_same_arguments(line):
     thing = pkgutil.resolve_name(line.partition("(")[0])
     then = parameters(line)
     if then and not line.endswith("Config(**options)"):
@@ -28,18 +28,18 @@ def test_a_name_of_ed703c2_is_where_it_was_and_takes_the_same_arguments(line):
 
 @pytest.mark.slow
 def test_the_examples_in_the_tables_run():
-    page = (ROOT / "docs/library.md").read_text().split("## Public names")[1]
+    page = (ROOT / "docs/library.md").read_text("utf-8").split("## Your own loop")[1]
     script = page.split("<<'END'\n")[1].split("END\n")[0]
-    tables = page.split("### What a copy")[0]
+    tables = page.split("### The tools")[0]
     run(
         {"task": "sort", "sft_steps": 20, "max_steps": 1, "num_generations_eval": 1, "output_dir": "runs/low"}
     )
-    names = {}
-    for module in ("model", "sampler", "kernels", "models"):
+    names = {"plaingrpo": import_module("plaingrpo")}
+    for module in ("model", "sampler", "fast", "models"):
         names |= vars(import_module(f"plaingrpo.{module}"))
     exec(script, names)
     examples = re.findall(r"^\| `(\w+).* \| `(.*)` \|$", tables, re.MULTILINE)
-    assert len(examples) > 50
+    assert len(examples) > 35
     for name, example in examples:
         if name not in WHOLE_RUNS:
             exec(example, names)

@@ -1,6 +1,5 @@
 import json
 import re
-import runpy
 import sys
 from html.parser import HTMLParser
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from plaingrpo import UserError, run_folder
-from plaingrpo.grpo import Config, train
+from plaingrpo.grpo import Config, config_of, train
 from plaingrpo.report import compare_runs, series, write_report
 
 import helpers
@@ -155,9 +154,8 @@ def test_it_draws_the_users_metrics_and_no_chart_that_is_always_0(episodes, eval
 def test_other_programs_are_other_arms_and_a_repeated_seed_is_flagged(base, no_drawing, capsys):
     def run_copy(name, edit, seed):
         Path(name).write_text((helpers.ROOT / "grpo.py").read_text() + edit)
-        copy = runpy.run_path(name)
         folder = f"out{len(list(Path().glob('out*')))}"
-        list(copy["train"](copy["Config"](**base | {"max_steps": 1}, seed=seed, output_dir=folder)))
+        list(train(config_of(name)(**base | {"max_steps": 1}, seed=seed, output_dir=folder)))
         return folder
 
     folders = [run_copy("a.py", "", 1), run_copy("renamed.py", "", 2), run_copy("a.py", "EDIT = 1", 1)]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from plaingrpo import UserError, grpo, run_folder
+from plaingrpo import UserError, core, run_folder
 from plaingrpo.grpo import Config, train
 from plaingrpo.journal import _model_folders
 from plaingrpo.journal._tensor_files import TensorWriter
@@ -21,8 +21,8 @@ from helpers import Folder, finish, run, start
 
 RESUME = {"output_dir": "out", "resume": True}
 PLACES = {
-    "update": (grpo, "update"),
-    "sampling": (grpo, "sample"),
+    "update": (core, "take_step"),
+    "sampling": (core, "sample"),
     "save": (TensorWriter, "write"),
     "pruning": (run_folder, "discard"),
     "final": (_model_folders, "write_model_files"),

@@ -4,8 +4,9 @@ from collections import Counter
 import pytest
 import torch
 
-from plaingrpo import UserError, sampler
-from plaingrpo.sampler import Memory, Sampling, sample
+from plaingrpo import sampler
+from plaingrpo.fast import Memory
+from plaingrpo.sampler import Sampling, sample
 
 from helpers import close, plain_logps, table_model, transformer
 
@@ -172,5 +173,5 @@ def test_a_token_without_probability_is_never_drawn(monkeypatch):
 def test_a_broken_model_is_reported(temperature):
     model = transformer()
     model.norm.weight.detach().fill_(math.nan)
-    with pytest.raises(UserError, match="not finite"):
+    with pytest.raises(ValueError, match="not finite"):
         draw(model, PROMPTS, max_new_tokens=2, temperature=temperature)

@@ -1,14 +1,13 @@
 """What released versions wrote, kept in tests/stored/. Never regenerate it: add a folder for a new format."""
 
 import json
-import runpy
 import shutil
 from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
 
-from plaingrpo import UserError, variants
+from plaingrpo import UserError
 from plaingrpo.audit import assert_matches, check, export, load_cases
 from plaingrpo.audit._request import FLAGS
 from plaingrpo.report import write_report
@@ -82,22 +81,13 @@ RELEASE = STORED / "ed703c2"
 RUNS = json.loads((RELEASE / "options.json").read_text())
 
 
-@pytest.mark.parametrize("program", [helpers.ROOT / "grpo.py", RELEASE / "grpo.py"], ids=["today", "ed703c2"])
 @pytest.mark.parametrize("name", RUNS["runs"])
-def test_a_copy_of_grpo_py_reaches_the_weights_of_ed703c2(program, name):
+def test_we_reach_the_weights_of_ed703c2(name):
     if name == "images":  # older versions resize a tall picture to other pixels, under ed703c2 too
         pytest.importorskip("PIL", minversion="13")
     shutil.copytree(RELEASE, ".", dirs_exist_ok=True)
-    copy = runpy.run_path(str(program))
-    copy["main"](copy["Config"](**RUNS["base"] | RUNS["runs"][name], output_dir="again"))
+    run(RUNS["base"] | RUNS["runs"][name], output_dir="again")
     close(Folder("again").weights, load_file(f"expected/{name}.safetensors"), 1e-9)
-
-
-def test_an_old_copy_says_which_new_option_it_lacks(base, capsys):
-    variants._say_that_the_copy_lacks.cache_clear()  # a process says it once, perhaps in an earlier test
-    copy = runpy.run_path(str(RELEASE / "grpo.py"))
-    copy["main"](copy["Config"](**base, drop_tied_groups=True, output_dir="again"))
-    assert capsys.readouterr().out.count("older than --drop_tied_groups") == 1
 
 
 def test_a_run_of_ed703c2_resumes_and_reports():
@@ -120,3 +110,20 @@ def test_an_old_run_goes_on_with_the_tokens_and_answers_that_it_began_with(name)
     expected = helpers.lines(f"{name}-expected.jsonl")
     for key in ("prompt_ids", "completion_ids", "rewards", "logps"):
         helpers.assert_near([group[key] for group in resumed.rollouts], [group[key] for group in expected])
+
+
+def test_a_run_of_d1d86ca_resumes_with_its_batch_and_an_edits_state():
+    """It was stopped after update 3 of 7, inside a reused batch with tied groups."""
+    shutil.copytree(STORED / "d1d86ca", ".", dirs_exist_ok=True)
+    update = "        policy.update("
+    helpers.write_copy(
+        {update: f"        policy.updates += 1\n        record['n'] = policy.updates\n{update}"}
+    )
+    resumed = helpers.run_copy({"output_dir": "run", "resume": True})
+    close(resumed.weights, load_file("expected.safetensors"))
+    helpers.assert_near(resumed.rollouts, helpers.lines("expected.jsonl"))
+    assert resumed.series("n") == [4, 5.5, 7]
+
+
+def test_a_golden_run_of_d1d86ca_agrees_with_todays(exported):
+    assert helpers.command("diff", STORED / "d1d86ca/golden/runs/paper", exported / "runs/paper") == 0

@@ -1,6 +1,6 @@
 import pytest
 
-from plaingrpo import grpo
+from plaingrpo import core, grpo
 from plaingrpo.data import _built_in
 
 from helpers import run
@@ -10,7 +10,7 @@ from helpers import run
 def test_held_out_prompts_never_occur_in_training(task):
     train, held = (
         {(row.get("prompt"), row.get("question"), row.get("image")) for row in rows}
-        for rows in _built_in.rows(task)
+        for rows in _built_in.rows(grpo.Config(task=task))
     )
     assert len(held) >= 100 and not train & held
 
@@ -44,13 +44,5 @@ def test_a_built_in_model_resumes_without_a_second_warm_up(monkeypatch):
     }
     whole = run(options, max_steps=4)
     run(options, max_steps=2, output_dir="out")
-    monkeypatch.setattr(grpo, "warm_up", None)
+    monkeypatch.setattr(core, "warm_up", None)
     run({"output_dir": "out", "resume": True, "max_steps": 4}).assert_identical(whole)
-
-
-def test_the_top_of_grpo_py_gives_the_recipe_that_it_runs():
-    cfg, G = grpo.Config(task="sort"), grpo.Config.num_generations
-    assert (
-        f"{_built_in.WARM_UP['sort'][0]} supervised steps come first (`warm_up`). Then come {cfg.max_steps} "
-        f"updates, each on {cfg.per_device_train_batch_size // G} prompts × {G} completions."
-    ) in " ".join(grpo.__doc__.split())

@@ -7,7 +7,7 @@ from typing import Literal
 
 import pytest
 
-from plaingrpo import UserError, grpo
+from plaingrpo import UserError, core
 from plaingrpo.collate import Completion
 from plaingrpo.data import Finder, Toolbox
 from plaingrpo.data._tool_schemas import schema
@@ -134,14 +134,14 @@ def test_a_template_that_cannot_carry_calls_is_refused(base, old, new, fault):
 def script(monkeypatch, chat, reply):
     """The sampler says `reply(prompt's text, index in the group)`."""
 
-    def sample(_model, prompts, seeds, *_):
+    def sample(_model, prompts, seeds, *_, **__):
         texts = [reply(chat.decode(p, True), int(x.split()[-2])) for p, x in zip(prompts, seeds, strict=True)]
         return [
             Completion(prompt, ids := [*chat.encode(text), END], [0.0] * len(ids), "stop")
             for prompt, text in zip(prompts, texts, strict=True)
         ]
 
-    monkeypatch.setattr(grpo, "sample", sample)
+    monkeypatch.setattr(core, "sample", sample)
 
 
 def test_an_episode_with_tools(base, monkeypatch):

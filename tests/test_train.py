@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from plaingrpo import UserError, grpo
+from plaingrpo import UserError, core, grpo
 from plaingrpo.grpo import Config, train
 from plaingrpo.journal._metrics import SAMPLER_GAP
 from plaingrpo.models import load
@@ -83,14 +83,12 @@ def test_reused_samples_keep_their_old_log_probs(base, options):
     assert first == 0 < second and max(done.series(SAMPLER_GAP)) < 1e-10
 
 
-def test_skipping_tied_groups_changes_no_weight(base):
+def test_skipping_tied_groups_changes_no_weight_and_no_metric(base):
     base |= {"reward": [helpers.function("first_prompt_only")], "num_iterations": 2, "max_steps": 6}
     skipping = run(base)
-    assert max(skipping.series("frac_tokens_scored")) < 1 and any(skipping.series("grad_norm"))
-    full = run(base, skip_tied_groups=False)
-    assert set(full.series("frac_tokens_scored")) == {1}
-    close(skipping.weights, full.weights)
-    close(skipping.series("loss"), full.series("loss"))
+    assert any(skipping.series("frac_reward_zero_std"))
+    assert any(skipping.series("grad_norm"))
+    skipping.assert_equal_up_to_rounding(run(base, skip_tied_groups=False))
 
 
 def test_tied_parts_of_a_generation_batch_show_no_sampler_gap(base):
@@ -125,7 +123,7 @@ def test_one_step_moves_toward_the_better_answer(base, model):
 def test_gradient_clipping():
     layer = torch.nn.Linear(2, 1)
     layer.weight.grad = torch.tensor([[3.0, 4.0]])
-    assert grpo.clip_gradient(layer, Config()) == 5
+    assert grpo.Policy.of(layer, Config()).clip_gradient() == 5
     close(layer.weight.grad, [[0.6, 0.8]], 1e-6)
     close(layer.bias.grad, [0], 0)
 
@@ -136,7 +134,7 @@ def test_bfloat16_keeps_small_updates(model):
     norm.weight.detach().fill_(0.02)
     for _ in range(1000):
         norm.weight.grad = torch.full_like(norm.weight, 0.1)
-        grpo.update(optimizer, 1e-6)
+        core.take_step(optimizer, 1e-6)
     close(norm.weight.detach()[0].double(), 0.019, 2e-6)
 
 
@@ -203,7 +201,7 @@ def test_the_reference_is_the_starting_model_and_stays_frozen(base):
 def test_reference_sync_and_no_reference_at_beta_zero(base):
     options = {"beta": 0.1, "sync_ref_model": True, "ref_model_sync_steps": 2, "ref_model_mixup_alpha": 1.0}
     assert [kl > 1e-20 for kl in run(base, **options).series("kl")] == [False, True, False]
-    assert grpo.make_reference(helpers.transformer(), Config()) is None
+    assert grpo.Policy.of(helpers.transformer(), Config()).reference is None
 
 
 def test_a_truncated_completion_is_masked_but_stays_in_the_baseline(base):
@@ -226,8 +224,8 @@ def test_the_stop_token_is_trained_on_even_if_it_is_the_pad_token(base, model):
 @pytest.fixture
 def passes(monkeypatch):
     """The prompts and completions of each forward pass."""
-    seen, real = [], grpo.log_probs
-    monkeypatch.setattr(grpo, "log_probs", lambda *args: seen.append(args[1:3]) or real(*args))
+    seen, real = [], core.log_probs
+    monkeypatch.setattr(core, "log_probs", lambda *args: seen.append(args[1:3]) or real(*args))
     return seen
 
 
@@ -255,11 +253,11 @@ def test_ids_beyond_the_tokenizer_are_sampled_and_scored_alike(base):
 
 @pytest.mark.parametrize("fault", ["loss", "gradient"])
 def test_a_non_finite_step_stops_before_the_weights_change(base, model, fault, monkeypatch):
-    loaded, real = load(model, "float64"), grpo.grpo_loss
+    loaded, real = load(model, "float64"), core.grpo_loss
     if fault == "gradient":
         loaded.model.norm.weight.register_hook(lambda grad: grad + math.inf)
     else:
-        monkeypatch.setattr(grpo, "grpo_loss", lambda *a: real(*a)._replace(total=real(*a).total + math.nan))
+        monkeypatch.setattr(core, "grpo_loss", lambda *a: real(*a)._replace(total=real(*a).total + math.nan))
     with pytest.raises(UserError, match="not applied"):
         list(train(Config(**base), model=loaded))
     close(loaded.model.state_dict(), helpers.open_model(model).state_dict(), 0)
@@ -288,16 +286,6 @@ def test_a_bad_replay_is_refused_by_line(base, change, cause):
     good = {"prompt_ids": [1], "completion_ids": [[2], [3]], "rewards": [1, None]}
     with pytest.raises(UserError, match=f"line 2.*{cause}"):
         run(base, replay=write_rows("bad.jsonl", [good, good | change]), num_generations=2)
-
-
-def test_a_replay_says_so_if_it_trains_on_groups_that_may_be_held_out(base, capsys):
-    good = {"prompt_ids": [1], "completion_ids": [[2], [3]], "rewards": [1, 0]}
-    rows = [good, good | {"mode": "train"}, good | {"mode": "eval"}, good | {"mode": "validation"}]
-    sizes = {"num_generations": 2, "per_device_train_batch_size": 2, "max_steps": 3}
-    run(base | sizes, replay=write_rows("modes.jsonl", rows))
-    said = capsys.readouterr().out
-    assert "with the mode 'validation' are trained on" in said
-    assert "Replaying 3 groups" in said
 
 
 def test_records_describe_the_run(base):
@@ -349,7 +337,7 @@ def test_a_run_that_cannot_learn_says_why_once(base, capsys, score, stops, why):
     ("stage", "flag"), [("sample", "sampler_batch_size"), ("log_probs", "train_batch_size")]
 )
 def test_running_out_of_memory_names_the_flag(base, monkeypatch, stage, flag):
-    monkeypatch.setattr(grpo, stage, lambda *_: torch.empty(2**58))
+    monkeypatch.setattr(core, stage, lambda *_, **__: torch.empty(2**58))
     with pytest.raises(UserError, match=f"out of memory. Lower .*{flag}"):
         run(base)
 

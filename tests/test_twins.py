@@ -14,12 +14,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from plaingrpo import model as model_module
 from plaingrpo import sampler
 from plaingrpo.collate import collate
-from plaingrpo.fast import _decoding, _model, _products, _recomputing, _stepping_aside, _tiled_head
+from plaingrpo.fast import Memory, _decoding, _model, _products, _recomputing, _stepping_aside, _tiled_head
 from plaingrpo.grpo import Config, log_probs, train
-from plaingrpo.kernels import for_decoding, for_training
 from plaingrpo.model import Transformer
 from plaingrpo.models import load
-from plaingrpo.sampler import Memory, Sampling, sample
+from plaingrpo.sampler import Sampling, sample
 
 import helpers
 from helpers import close, gradients, plain_logps, run, transformer
@@ -114,7 +113,7 @@ def test_recomputing_repeats_no_product_or_attention_and_survives_a_second_backw
 
 def test_the_fast_model_works_with_autograd_grad_and_a_frozen_head(small_limits):
     expected = gradients(model := transformer(), total(model))
-    model = for_training(transformer(twins=True))
+    model = transformer(twins=True)
     model.lm_head.requires_grad_(False)
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     actual = dict(zip(trained, torch.autograd.grad(total(model), list(trained.values())), strict=True))
@@ -155,8 +154,8 @@ def test_the_decoding_twin_gives_the_same_logits(kind, small_limits, monkeypatch
         model.layers[0].self_attn.k_proj.bias = None
         model.layers[0].self_attn.k_norm.eps = None
         model.layers[0].input_layernorm = nn.RMSNorm(16, elementwise_affine=False)
-    twin = for_decoding(fast)
-    assert twin is not fast and for_decoding(twin) is twin
+    twin = fast.for_decoding()
+    assert twin is not fast and twin.for_decoding() is twin
     for ids in torch.arange(15).view(3, 5), torch.arange(15).view(3, 5).flip(1):
         close(twin.lm_head(twin(ids)), plain.lm_head(plain(ids)), tolerance)
     close(log_probs(twin, PROMPTS, COMPLETIONS)[0], log_probs(plain, PROMPTS, COMPLETIONS)[0], tolerance)
@@ -225,37 +224,37 @@ def test_no_tensor_of_a_loaded_model_holds_tokens_by_vocabulary_or_the_square_of
         ({"kernels": "plain"}, "plain"),
     ],
 )
-def test_a_run_says_which_kernels_it_uses_and_does_use_them(options, said, base, capsys, monkeypatch):
+def test_which_kernels_a_run_uses(options, said, base, capsys, monkeypatch):
     called = []
-    for module, name in [(_model, "BlockAttention"), (_model, "tiled_logps"), (_decoding, "SharedCache")]:
+    for module, name in [(_model, "BlockAttention"), (_model, "tiled_logps"), (_model, "SharedCache")]:
         twin = getattr(module, name)
         target, method = (twin, "__init__") if isinstance(twin, type) else (module, name)
         real = getattr(target, method)
         monkeypatch.setattr(target, method, lambda *x, real=real: called.append(real) or real(*x))
     tiny = {"sft_steps": 1, "per_device_train_batch_size": 8, "num_generations_eval": 1, "eval_greedy": False}
     run(tiny if "task" in options else base, max_steps=1, **options)
-    assert f"Kernels: {said}" in capsys.readouterr().out
+    assert "Kernels" not in capsys.readouterr().out
     assert len(set(called)) == (3 if said == "fast" else 0)
 
 
-def test_the_kernels_may_change_on_resume_and_for_a_given_model(base, capsys):
+def test_the_kernels_may_change_on_resume_and_for_a_given_model(base):
     base |= {"lr_scheduler_type": "constant"}
     run(base, output_dir="both", max_steps=1, kernels="plain")
     run(base, output_dir="both", resume=True, kernels="fast").assert_equal_up_to_rounding(run(base))
     loaded = load(base.pop("model"), "float64")
     for kernels, said in [("plain", "plain"), ("auto", "fast")]:
-        capsys.readouterr()
         list(train(Config(**base, kernels=kernels), model=loaded))
-        assert f"Kernels: {said}" in capsys.readouterr().out
+        assert loaded.model.uses_twins() == (said == "fast")
 
 
 def test_importing_changes_nothing_in_the_process():
     code = """
-import ctypes, os, torch, numpy, tokenizers
+import ctypes, os, sys, torch, numpy, tokenizers
 def no_library(*_): raise AssertionError("the allocator is not ours to set")
-def state(): return dict(os.environ), torch.backends.cuda.matmul.allow_tf32, torch.get_num_threads()
+def state(): return [*sys.meta_path], [*sys.path], dict(os.environ), *of_torch()
+def of_torch(): return torch.backends.cuda.matmul.allow_tf32, torch.get_num_threads()
 before, ctypes.CDLL = state(), no_library
-import plaingrpo.grpo, plaingrpo.kernels
+import plaingrpo.grpo
 assert state() == before
 """
     done = helpers.python("-c", code)
@@ -269,7 +268,7 @@ def test_the_digests_are_those_of_the_definitions():
     """If this fails, bring the twins in line with your change, and then the digest."""
     modules = {"model": model_module, "sampler": sampler}
     names = {name: name.split(".") for name in _stepping_aside.DIGESTS}
-    now = {name: _stepping_aside.digest(getattr(modules[file], x)) for name, (file, x) in names.items()}
+    now = {name: _stepping_aside.digest(modules[file], x) for name, (file, x) in names.items()}
     assert now == _stepping_aside.DIGESTS
 
 
@@ -284,13 +283,12 @@ EDITS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("edit", [pytest.param(x, marks=[pytest.mark.slow] * (x != "logps")) for x in EDITS])
 def test_an_edit_to_a_root_file_runs_on_a_loaded_model(edit, base):
-    shutil.copytree(helpers.ROOT / "plaingrpo", "plaingrpo")
     for name in ("grpo.py", "model.py", "sampler.py", "collate.py"):
         shutil.copy(helpers.ROOT / name, name)
     file, line = Path(EDITS[edit][0]), EDITS[edit][1]
     assert file.read_text().count(line) == 1
     file.write_text(file.read_text().replace(line, f"        raise SystemExit(7)\n{line}"))
-    done = helpers.python("grpo.py", *helpers.flags(base), PYTHONPATH=".")
+    done = helpers.python("grpo.py", *helpers.flags(base))
     assert done.returncode == 7 and "in model.py is edited, so the fast twins step aside" in done.stdout
 
 

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from plaingrpo import UserError, grpo
+from plaingrpo.collate import Portion
+from plaingrpo.command import read_flags
 from plaingrpo.grpo import Config, advantages, grpo_loss, train
 from plaingrpo.models import load
 
@@ -20,7 +22,8 @@ def test_a_run_has_that_trainers_gradient(like, base):
     cfg = Config(**base | {"max_completion_length": 16}, like=like, per_device_train_batch_size=2, top_k=50)
     model, chat = load(base["model"], "float64")
     task, _ = grpo.open_tasks(cfg, chat)
-    batch = grpo.weigh(grpo.score(grpo.roll_out(model, task, [0, 1], "seed", cfg), task, cfg), task, cfg)
+    policy = grpo.Policy.of(model, cfg)
+    batch = policy.weigh(policy.score(policy.roll_out(task, [0, 1], "seed"), task))
     logps, _, mask = grpo.log_probs(model, batch.prompt_ids, batch.completion_ids)
     noise = torch.randn(2, *mask.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     batch.old_logps, batch.ref_logps = logps.detach() + noise
@@ -31,7 +34,7 @@ def test_a_run_has_that_trainers_gradient(like, base):
     t |= {"logps": logps, "completion_mask": mask, "group": torch.tensor(batch.uids)}
     expected = helpers.gradients(model, planted.step(t, *planted.TRAINERS[like][::-1])["loss"])
     model.zero_grad()
-    grpo.backward(model, batch, cfg)
+    policy.backward(batch, Portion())
     close({name: p.grad for name, p in model.named_parameters()}, expected)
 
 
@@ -42,7 +45,7 @@ def test_like_prints_its_options_and_flags_override_it(base, capsys):
         "--like verl stands for: --std_epsilon 1e-06 --delta 3.0" in printed and "does nothing" not in printed
     )
     assert "and you set --normalizer none --beta 0.0" in printed
-    cfg = grpo.read_flags(Config, ["--config", str(done.path / "config.json"), "--like", "slime"])
+    cfg = read_flags(Config, ["--config", str(done.path / "config.json"), "--like", "slime"])
     assert (cfg.delta, cfg.kl_cap, cfg.loss_type, cfg.learning_rate) == (None, None, "grpo", 1e-2)
     with pytest.raises(UserError, match="--like was 'verl'"):
         run({"output_dir": done.path, "resume": True, "like": "slime"})

@@ -12,15 +12,17 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from plaingrpo import UserError, grpo
+from plaingrpo import UserError
 from plaingrpo.audit import _cases
 from plaingrpo.audit._noise import noise
 from plaingrpo.audit._runs import write_runs
-from plaingrpo.collate import Batch
+from plaingrpo.collate import Batch, Portion
 from plaingrpo.config import Config
+from plaingrpo.core import mode
 from plaingrpo.data import open_tasks
-from plaingrpo.model import Transformer
-from plaingrpo.models import Source, load_model, open_model, save_model, stored_name
+from plaingrpo.model import stored_name
+from plaingrpo.models import Source, load_model, open_model, save_model
+from plaingrpo.policy import Policy
 from plaingrpo.run_folder import atomically
 
 _STOP = 2  # also the pad id, and it occurs inside a prompt
@@ -161,18 +163,18 @@ def _case(cfg: Config, is_on_policy: bool) -> dict[str, Tensor]:
     model, chat = open_model(cfg)
     with contextlib.redirect_stdout(io.StringIO()):
         task, _ = open_tasks(cfg, chat)
-    reference = grpo.make_reference(model, cfg)
-    if reference:
-        _set_weights(reference, _REFERENCE_DRIFT)
-    batch = grpo.weigh(task.recorded(list(range(len(task)))), task, cfg)
-    batch = grpo.add_frozen_log_probs(model, reference, batch, cfg)
-    logps, _ = grpo.frozen_log_probs(model, batch, len(batch), cfg)
+    policy = Policy.of(model, cfg)
+    if policy.reference:
+        _set_weights(policy.reference, _REFERENCE_DRIFT)
+    batch = policy.weigh(policy.roll_out(task, task.rows, seed=""))
+    batch = policy.add_frozen_log_probs(batch, Portion())
+    logps, _ = policy.frozen_log_probs(model, batch)
     if not is_on_policy:
         batch.old_logps = (logps + 0.6 * noise("old", logps.shape)).clamp(max=-0.01)
 
-    arrays = _update(model, batch[torch.arange(len(batch))], cfg)  # on a copy, since backward stores π_old
+    arrays = _update(policy, batch[torch.arange(len(batch))])  # on a copy, since backward stores π_old
     with torch.enable_grad():
-        loss = grpo.batch_loss(logps.requires_grad_(), batch, cfg).total
+        loss = policy.batch_loss(logps.requires_grad_(), batch).total
         [arrays["logps_grad"]] = torch.autograd.grad(loss, logps)
     for name, x in (
         ("logps", logps.detach()),
@@ -192,16 +194,17 @@ def _case(cfg: Config, is_on_policy: bool) -> dict[str, Tensor]:
     }
 
 
-def _update(model: Transformer, batch: Batch, cfg: Config) -> dict[str, Tensor]:
+def _update(policy: Policy, batch: Batch) -> dict[str, Tensor]:
     """The loss, each parameter's gradient before clipping, and its value after the update."""
-    _, _, _, loss = grpo.backward(model, batch, cfg)
-    arrays = {"loss": loss.total}
+    model = policy.model
+    with mode(model, "train"):
+        arrays = {"loss": torch.tensor(policy.backward(batch, Portion())["loss"], dtype=torch.float64)}
     parameters = {stored_name(model, name): p for name, p in model.named_parameters()}
     for name, p in parameters.items():
         if p.grad is not None:
             arrays[f"grad.{name}"] = p.grad.clone()
-    grpo.clip_gradient(model, cfg)
-    grpo.update(grpo.make_optimizer(model, cfg), cfg.learning_rate)
+    policy.clip_gradient()
+    policy.update(policy.cfg.learning_rate)
     for name, p in parameters.items():
         arrays[f"updated.{name}"] = p.detach()
     return arrays

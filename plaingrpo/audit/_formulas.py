@@ -14,6 +14,7 @@ from torch import Tensor
 from plaingrpo import grpo, variants
 from plaingrpo.audit._catalogue import TRAINED_NORMALIZERS, Slots
 from plaingrpo.audit._trace import Trace
+from plaingrpo.program import SHIPPED
 
 
 class Tokens(NamedTuple):
@@ -34,6 +35,7 @@ def _options(slots: Slots, **changes: Any) -> Any:
         "vllm_importance_sampling_mode": slots["correction"],
         "kl_in": "loss",
         "kl_normalizer": None,
+        "program": SHIPPED,
     }
     return SimpleNamespace(**slots | renamed | changes)
 

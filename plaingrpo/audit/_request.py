@@ -16,7 +16,7 @@ from plaingrpo.config import Config, declared
 PRECISIONS = ("float64", "float32", "float16", "bfloat16")
 
 # The options of Config that apply to a trace. Those that only steer the training loop cannot show in one.
-_OF_THE_LOOP = ("skip_tied_groups", "dynamic_sampling", "sync_ref_model", "ref_model")
+_OF_THE_LOOP = ("dynamic_sampling", "sync_ref_model", "ref_model")
 FLAGS = ["model", "temperature", "max_completion_length", "per_device_train_batch_size"]
 FLAGS += [
     name

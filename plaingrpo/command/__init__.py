@@ -3,7 +3,7 @@
 from plaingrpo.command._exit import exit_status
 from plaingrpo.command._parser import COMMANDS as COMMANDS
 from plaingrpo.command._parser import Parser as Parser
-from plaingrpo.command._program import started_as as started_as
 from plaingrpo.command._training import read_flags
+from plaingrpo.command._training import started_as as started_as
 
 __all__ = ["exit_status", "read_flags"]

@@ -1,15 +1,16 @@
 """The flags of a training run, and their --help."""
 
+import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TypeVar
 
-from plaingrpo import UserError, __version__
+from plaingrpo import UserError, __version__, console
 from plaingrpo.command._exit import exit_status
 from plaingrpo.command._parser import COMMANDS, Parser, add_option
-from plaingrpo.command._program import how_started, note_unused_copies, started_as
 from plaingrpo.config import Config, declared, from_flags
+
+started_as: list[str] = []  # how Python was told to run this program, once it has read its own flags
 
 _AnyConfig = TypeVar("_AnyConfig", bound=Config)
 _COMMON = (
@@ -38,16 +39,30 @@ refused with a reason. Among them, --dataset_name, --dataset_config,
 def read_flags(config: type[_AnyConfig], argv: Sequence[str] | None = None) -> _AnyConfig:
     """The command line as a Config, or as your subclass of it. After --help or a mistake, it exits."""
     with exit_status():
-        flags = _training_parser(config).flags(argv, keep_unknown=True)
+        parser = _usual_parser(config)
+        usual_help = parser.format_help()
+        parser.add_options(declared(Config).keys() - _COMMON)
+        flags = parser.flags(argv, keep_unknown=True)
+        wanted = flags.pop("help")
+        if wanted:
+            console.say(parser.format_help() if wanted == "all" else usual_help)
+            raise SystemExit(0)
         path = flags.pop("config")
         cfg = from_flags(config, flags, path)
         if argv is None:
-            started_as[:] = how_started()
-            note_unused_copies(Path(sys.argv[0]).absolute().parent)
+            started_as[:] = _how_started()
         return cfg
 
 
-def _training_parser(config: type) -> "Parser":
+def _how_started() -> list[str]:
+    spec = getattr(sys.modules["__main__"], "__spec__", None)
+    if spec:
+        return ["-m", spec.name.removesuffix(".__main__")]
+    return [os.path.abspath(sys.argv[0])]
+
+
+def _usual_parser(config: type) -> Parser:
+    """It has the options that most people need, and any that the program has added."""
     parser = Parser(prog="plaingrpo", usage=_USAGE, description="GRPO in pure PyTorch.", add_help=False)
     parser.config = config
     for name in declared(config).keys() & {"config", "help", "version"}:
@@ -61,7 +76,14 @@ def _training_parser(config: type) -> "Parser":
     commands = "\n".join(f"plaingrpo {name:<10}{about}" for name, about in COMMANDS.items())
     parser.add_argument_group("Other commands, each with its own --help", commands)
     examples = parser.add_argument_group("examples", _EXAMPLES)
-    examples.add_argument("-h", "--help", action="help", help="show this text")
+    examples.add_argument(
+        "-h",
+        "--help",
+        nargs="?",
+        const="usual",
+        metavar="all",
+        help="show this text; --help all shows every option",
+    )
     examples.add_argument("--version", action="version", version=f"plaingrpo {__version__}")
-    parser.add_options(declared(config).keys() - _COMMON)
+    parser.add_options(declared(config).keys() - declared(Config).keys())
     return parser

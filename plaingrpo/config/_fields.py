@@ -6,6 +6,8 @@ from functools import partial
 from typing import Any, Literal
 
 from plaingrpo.config._options import Limit, option
+from plaingrpo.config._presets import recipes_of
+from plaingrpo.program import SHIPPED
 
 _FROM_0: Limit = "at least 0", lambda x: x >= 0
 _FROM_1: Limit = "at least 1", lambda x: x >= 1
@@ -66,6 +68,9 @@ class Fields:
 
     A `free` option may change on --resume. For files, functions and batch sizes, what they lead to may not.
     """
+
+    program = SHIPPED  # the grpo.py whose code runs
+    recipes = recipes_of(SHIPPED)
 
     task: _Task | None = _data(None, "a built-in task, which brings its data and a recipe of options")
     model: str | None = _data(None, "a Hugging Face folder or hub name", free=True)
@@ -183,9 +188,6 @@ class Fields:
     )
     entropy_coef: float = _loss(0.0, "weight of a bonus for the mean entropy of an update's tokens")
     mask_truncated_completions: bool = _loss(False, "do not train on completions that were cut off")
-    skip_tied_groups: bool = _loss(
-        True, "completions that the loss gives no gradient get no backward pass; it changes no number"
-    )
     drop_tied_groups: bool = _loss(
         False, "leave groups with equal rewards out of the loss, and out of its normalizer"
     )
@@ -232,6 +234,9 @@ class Fields:
         -1, "updates to make, in place of num_train_epochs; 0 only evaluates", _STEPS, free=True
     )
     shuffle_dataset: bool = _batch(True, "a new order of prompts in each epoch")
+    skip_tied_groups: bool = _batch(
+        True, "completions that the loss gives no gradient get no backward pass; it changes no number"
+    )
     seed: int = _batch(42, "for the order of prompts, the samples and new weights", _FROM_0)
 
     learning_rate: float = _adam(1e-6, "AdamW's learning rate, at its peak", _FROM_0)

@@ -20,7 +20,7 @@ from plaingrpo import UserError, run_folder
 from plaingrpo.config._checking import checked
 from plaingrpo.config._fields import OBJECTIVE
 from plaingrpo.config._options import Values, as_flags, declared, defaults
-from plaingrpo.config._presets import PRESETS, RECIPES
+from plaingrpo.config._presets import PRESETS
 from plaingrpo.console import excerpt, warn
 
 NOT_OPTIONS = ("format_version", "versions", "inputs", "ranks", "derived")  # the rest of a run's config.json
@@ -68,7 +68,7 @@ def resolve(
 
     # From the top down, since the upper layers say which run, task and preset lie under them.
     file = file or {}
-    chosen = over(file, flags, _beaten(config, named_by(file) | file, flags))
+    chosen = over(file, flags, _beaten(config, named_by(config, file) | file, flags))
     chosen = checked(config, chosen, known_faults)
 
     is_open = chosen.keys() != default.keys()  # a copy of a resumed Config has nothing left to read
@@ -79,8 +79,8 @@ def resolve(
 
     if default_task and not _names_data(default | chosen):
         chosen["task"] = default_task
-    named = named_by(default | chosen)
-    beaten = _beaten(config, named, chosen) | _beaten_in_task(default | chosen, chosen)
+    named = named_by(config, default | chosen)
+    beaten = _beaten(config, named, chosen) | _beaten_in_task(config, default | chosen, chosen)
     values = default | over(named, chosen, beaten)
 
     for name, (value, by) in displaced.items():
@@ -89,9 +89,9 @@ def resolve(
     return values
 
 
-def named_by(options: Values) -> Values:
+def named_by(config: Any, options: Values) -> Values:
     """The task's layer and the preset's. No option is in both."""
-    recipe = RECIPES.get(str(options.get("task")), {})
+    recipe: Values = config.recipes.get(str(options.get("task")), {})
     preset = PRESETS.get(str(options.get("like")), {})
     return recipe | preset | {"like": options.get("like")}
 
@@ -111,8 +111,8 @@ def _beaten(config: type, lower: Values, upper: Values) -> dict[str, str]:
     return beaten
 
 
-def _beaten_in_task(values: Values, chosen: Values) -> dict[str, str]:
-    recipe = RECIPES.get(values["task"], {})
+def _beaten_in_task(config: Any, values: Values, chosen: Values) -> dict[str, str]:
+    recipe = config.recipes.get(values["task"], {})
     beaten: dict[str, str] = {}
     for name, others in _OF_A_TASKS_DATA.items():
         if chosen.get(name) not in (None, recipe.get(name)):

@@ -1,6 +1,9 @@
 """Named sets of options: other trainers' objectives for --like, and the built-in tasks' recipes."""
 
+from dataclasses import fields
+
 from plaingrpo.config._options import Values
+from plaingrpo.program import Program
 
 _PLAIN_KL: Values = {"use_bias_correction_kl": False}
 _CAPPED_KL: Values = {**_PLAIN_KL, "kl_cap": 10.0}
@@ -54,17 +57,15 @@ PRESET_NOTES = {
 
 _SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _GSM8K = "hf://datasets/openai/gsm8k/main/{}-00000-of-00001.parquet"
+_SCORED_EXACTLY: Values = {"reward": ["exact"], "per_device_eval_batch_size": 1024, "eval_greedy": True}
 _TINY_TASK: Values = {
-    "reward": ["exact"],
+    **_SCORED_EXACTLY,
     "per_device_train_batch_size": 256,
-    "per_device_eval_batch_size": 1024,
     "sampler_batch_size": 1024,
     "num_generations_eval": 4,
-    "eval_greedy": True,
     "eval_steps": 50,
 }
-RECIPES: dict[str, Values] = {
-    "sort": {**_TINY_TASK, "max_completion_length": 6, "max_steps": 250, "learning_rate": 5e-4},
+_RECIPES: dict[str, Values] = {
     "shapes": {
         **_TINY_TASK,
         "max_completion_length": 4,
@@ -109,3 +110,12 @@ RECIPES: dict[str, Values] = {
         "per_device_eval_batch_size": 64,
     },
 }
+
+
+def recipes_of(program: Program) -> dict[str, Values]:
+    """The built-in tasks' recipes. That of sort is what the program sets in SORT."""
+    sort = program.head.SORT
+    values = {field.name: getattr(sort, field.name) for field in fields(sort)}
+    chosen = {field.name: values[field.name] for field in fields(sort) if values[field.name] != field.default}
+    # Without skipping, its micro-batches are those of `python grpo.py`, and so is every last bit.
+    return {"sort": chosen | _SCORED_EXACTLY | {"skip_tied_groups": False}} | _RECIPES

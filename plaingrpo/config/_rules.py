@@ -6,8 +6,7 @@ import re
 
 from plaingrpo import UserError
 from plaingrpo.config._fields import Fields
-from plaingrpo.config._layers import named_by
-from plaingrpo.config._options import as_flags, as_list, declared, defaults
+from plaingrpo.config._options import as_list, declared
 from plaingrpo.config._presets import PRESET_NOTES, PRESETS
 from plaingrpo.console import count, excerpt, warn
 
@@ -22,7 +21,7 @@ _CLASHES = [
 ]
 # Each of these options is read only while another option has one of the listed values.
 _CLIPPED = ("grpo", "dapo", "dr_grpo", "bnpo")
-_READ_WITH: dict[str, tuple[str, tuple[object, ...]]] = {
+READ_WITH: dict[str, tuple[str, tuple[object, ...]]] = {
     "epsilon": ("loss_type", (*_CLIPPED, "dppo")),
     "epsilon_high": ("loss_type", (*_CLIPPED, "dppo", "cispo")),
     "delta": ("loss_type", _CLIPPED),
@@ -94,11 +93,6 @@ def note_surprises(cfg: Fields) -> None:
     """Options that work together, but not as their names suggest."""
     if cfg.like in PRESET_NOTES:
         warn(PRESET_NOTES[cfg.like])
-    default = defaults(type(cfg))
-    named = named_by(vars(cfg))  # what the task or the preset sets is not the user's choice
-    for name, (other, values) in _READ_WITH.items():
-        if getattr(cfg, other) not in values and getattr(cfg, name) not in (default[name], named.get(name)):
-            warn(f"--{name} does nothing with {as_flags({other: getattr(cfg, other)})}.")
     if cfg.loss_type == "cispo" and cfg.epsilon_high is not None and cfg.epsilon_high <= 1:
         warn(f"as in TRL, cispo's cap is --epsilon_high itself: {cfg.epsilon_high:g} caps nearly all.")
 

@@ -1,6 +1,6 @@
 """Turns files and users' functions into ids and scores: columns, prompts, replay, rewards, built-in tasks."""
 
-from plaingrpo.data._built_in import WARM_UP as WARM_UP
+from plaingrpo.data._built_in import warm_up_of as warm_up_of
 from plaingrpo.data._data import Data as Data
 from plaingrpo.data._data import Problem as Problem
 from plaingrpo.data._demonstrations import Demonstrations as Demonstrations

@@ -2,17 +2,18 @@
 
 import io
 import random
+from dataclasses import replace
 from itertools import combinations_with_replacement
 from typing import Any
 
 from plaingrpo import UserError
+from plaingrpo.config import Config
 from plaingrpo.data._data import Data
 from plaingrpo.data._rows import Row
 from plaingrpo.models import COLOURS, SECRETS, SHAPES, Messages
 
-WARM_UP = {"sort": (250, 0.3), "shapes": (600, 0.3), "guess": (100, 0.0)}  # steps, and the share right
-_BATCH_SIZE = 64
-_HELD_OUT = {"sort": 500, "addition": 100, "shapes": 300}  # rows
+WARM_UP = {"shapes": (600, 0.3), "guess": (100, 0.0)}  # steps, and the share right
+_HELD_OUT = {"addition": 100, "shapes": 300}  # rows
 _PICTURES = 3300
 
 
@@ -27,18 +28,22 @@ def higher_or_lower(row: Row, conversation: Messages) -> str | None:
 ENVIRONMENTS = {"higher_or_lower": higher_or_lower}
 
 
-def rows(task: str | None) -> tuple[list[Row], list[Row]] | None:
+def rows(cfg: Config) -> tuple[list[Row], list[Row]] | None:
     """Training rows and held-out rows. They are the same for every seed."""
+    task = cfg.task
     rng = random.Random(0)
     made: list[Row] = []
     if task == "guess":  # the prompt never shows the secret, so there is nothing to hold out
         made = [{"question": "Guess", "answer": secret} for secret in SECRETS]
         return made, made
     if task == "sort":
-        for n in range(10_000):
-            digits = f"{n:04}"
-            made.append({"prompt": f"{digits}=", "answer": "".join(sorted(digits))})
-    elif task == "addition":
+        grpo = cfg.program.module
+        train, held_out = (
+            [{"prompt": prompt, "answer": grpo.sort_answer(prompt)} for prompt in part.prompts]
+            for part in grpo.sort_tasks()
+        )
+        return train, held_out
+    if task == "addition":
         # Each pair occurs in one order only, so a held-out a + b is not trained on as b + a.
         for pair in combinations_with_replacement(range(10, 100), 2):
             a, b = rng.sample(pair, 2)
@@ -85,29 +90,40 @@ def _draw_shape(rng: random.Random) -> tuple[bytes, str]:
     return file.getvalue(), f"{colour} {shape}"
 
 
-def _wrong_reply(task: str, row: Row, rng: random.Random) -> str:
-    """What the warm-up mostly shows: the digits unsorted, one stock answer, or guesses that ignore hints."""
+def _wrong_reply(task: str | None, rng: random.Random) -> str:
+    """What the warm-up mostly shows: one stock answer, or guesses that ignore hints."""
     if task == "guess":
         hints = [rng.choice(["higher", "lower"]) for _ in range(2)]
         return "".join(f"{rng.choice(SECRETS)}<eos>{hint}=" for hint in hints) + rng.choice(SECRETS)
-    return str(row["prompt"][:4]) if task == "sort" else "red circle"
+    return "red circle"
 
 
-def demonstrations(task: str, data: Data, seed: int, steps: int | None) -> list[list[dict[str, Any]]]:
+def warm_up_of(cfg: Config) -> tuple[int, float]:
+    """A tiny task's usual number of steps, and the share of its demonstrations that are right."""
+    grpo = cfg.program.module
+    return WARM_UP.get(str(cfg.task), (grpo.WARM_UP_STEPS, grpo.SHARE_RIGHT))
+
+
+def demonstrations(cfg: Config, data: Data) -> list[list[dict[str, Any]]]:
     """The examples for each step of the warm-up, from the task's own training rows."""
-    rng = random.Random(seed)
-    usual_steps, share_right = WARM_UP[task]
+    grpo = cfg.program.module
+    usual_steps, share_right = warm_up_of(cfg)
+    steps = usual_steps if cfg.sft_steps is None else cfg.sft_steps
+    if cfg.task == "sort":
+        task = replace(grpo.sort_tasks()[0], prompts=[row["prompt"] for row in data.rows])
+        return list(grpo.sort_examples(task, steps, cfg.seed))
+    rng = random.Random(cfg.seed)
 
     def example(row: int) -> dict[str, Any]:
         problem = data[row]
-        reply = problem.answer if rng.random() < share_right else _wrong_reply(task, problem.row, rng)
+        reply = problem.answer if rng.random() < share_right else _wrong_reply(cfg.task, rng)
         prompt = list(problem.ids)
         ids = data.chat.tokenize(reply + "<eos>")
         made = {"input_ids": prompt + ids, "completion_mask": [0] * len(prompt) + [1] * len(ids)}
         return made | (data.pixels(row) if problem.pictures else {})
 
     batches = []
-    for _ in range(usual_steps if steps is None else steps):
-        drawn = [rng.randrange(len(data)) for _ in range(_BATCH_SIZE)]
+    for _ in range(steps):
+        drawn = [rng.randrange(len(data)) for _ in range(grpo.WARM_UP_EXAMPLES)]
         batches.append([example(row) for row in drawn])
     return batches

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from plaingrpo.config import PRESETS, RECIPES, Config, declared
+from plaingrpo.config import PRESETS, READ_WITH, Config, as_flags, declared
 from plaingrpo.console import warn
 from plaingrpo.data._replay import weighs_again
 from plaingrpo.models import Chat
@@ -15,6 +15,7 @@ def note_idle_options(cfg: Config, chat: Chat, found: dict[str, Any]) -> None:
     present = vars(cfg) | found
     kind: type = type(cfg)
     options = declared(kind)
+    asks_what_is_right = found["eval_file"] or cfg.dynamic_sampling
     # Each case holds the options, whether they are idle, and the circumstance that makes them so.
     cases = [
         (_OF_UPDATES, cfg.sft_file and not cfg.max_steps, "without updates; the warm-up has --sft_ options"),
@@ -22,14 +23,17 @@ def note_idle_options(cfg: Config, chat: Chat, found: dict[str, Any]) -> None:
         ("dynamic_sampling", cfg.replay, "in a replay, which samples nothing"),
         ("reward env", cfg.replay and not found["eval_file"], "in a replay, which has recorded rewards"),
         ("reward_weights", cfg.replay and not weighs_again(cfg), "to a replay's recorded rewards"),
+        ("main_reward", not asks_what_is_right, "without --dynamic_sampling or an evaluation"),
         ("train_file", found["train_dataset"], "beside train_dataset"),
         ("eval_file", found["eval_dataset"], "beside eval_dataset"),
     ]
     for name, option in options.items():
         if option.serves:
             cases.append((name, not present[option.serves], f"without --{option.serves}"))
+    for name, (other, values) in READ_WITH.items():
+        cases.append((name, present[other] not in values, f"with {as_flags({other: present[other]})}"))
 
-    recipe = RECIPES.get(cfg.task or "", {}) | PRESETS.get(cfg.like or "", {})
+    recipe = cfg.recipes.get(cfg.task or "", {}) | PRESETS.get(cfg.like or "", {})
     for names, is_idle, circumstance in cases:
         for name in names.split():
             if is_idle and getattr(cfg, name) not in (options[name].default, recipe.get(name)):

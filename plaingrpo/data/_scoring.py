@@ -10,7 +10,7 @@ from typing import Any
 from plaingrpo import UserError, rewards
 from plaingrpo.collate import Rollout
 from plaingrpo.config import Config
-from plaingrpo.console import excerpt, users_code, warn
+from plaingrpo.console import excerpt, users_code
 from plaingrpo.data._awaiting import wait_for
 from plaingrpo.data._data import Data
 from plaingrpo.data._functions import Function, name_of
@@ -65,14 +65,12 @@ class Scorer:
                 if parameter.default is parameter.empty and fold(parameter.name) not in offered:
                     raise _cannot_feed(name, function, parameter.name, data)
 
-    def check_main_reward(self, evaluates: bool) -> None:
+    def check_main_reward(self) -> None:
         cfg = self._cfg
         main = main_reward_name(cfg)
         if main and self.functions and main not in self.functions:
             names = ", ".join(self.functions)
             raise UserError(f"--main_reward {main} is none of this run's rewards. Name one of: {names}.")
-        if main and not (evaluates or cfg.dynamic_sampling):
-            warn("--main_reward does nothing without --dynamic_sampling or an evaluation.")
 
     def passes(self, group: list[Rollout]) -> list[bool] | None:
         """Whether each scored rollout is right, for pass@k. None if it is not known what is right."""

@@ -1,12 +1,15 @@
 """A task: rows of data, with the functions that answer and judge the model."""
 
 import sys
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
 
+from plaingrpo import rewards
 from plaingrpo.collate import Rollout
 from plaingrpo.config import Config
 from plaingrpo.console import write
@@ -17,7 +20,14 @@ from plaingrpo.data._functions import Function
 from plaingrpo.data._replay import Replay
 from plaingrpo.data._scoring import Scorer
 from plaingrpo.data._tools import CALLS, FAILURES, Toolbox
+from plaingrpo.edits import refuse_edits
 from plaingrpo.models import Chat, Messages
+
+# With any of these, the prompts of --task sort are no longer those of grpo.py.
+_CHANGE_THE_PROMPTS = (
+    "model eval_file replay prompt_column answer_column prompt_template system_prompt "
+    "max_prompt_length env tools"
+).split()
 
 
 @dataclass
@@ -42,7 +52,31 @@ class Task:
     functions: Functions
     warm_up_data: Demonstrations | Data | None = None  # the user's, or the rows of a built-in task
     label: str = ""  # in the names of its metrics, if it is one of several held-out tasks
-    _notes: set[str] = field(default_factory=set, init=False)  # those that were given
+    is_for_evaluation: bool = False
+
+    def __post_init__(self) -> None:
+        self.stop_ids = self.chat.stop_ids
+        self._notes: set[str] = set()  # those that were given
+        self._plain = self._as_in_grpo_py()
+        self.rows: Sequence[int] = self._plain.rows if self._plain else range(len(self.data))
+
+    def _as_in_grpo_py(self) -> Any:
+        """The Task of grpo.py, if this is its sort task. That one then makes the prompts and the rewards."""
+        cfg = self._cfg
+        functions = list(self.functions.scorer.functions.values())
+        is_changed = self.functions.arguments or any(getattr(cfg, name) for name in _CHANGE_THE_PROMPTS)
+        if cfg.task == "sort" and functions == [rewards.exact] and not is_changed:
+            task = cfg.program.module.sort_tasks()[self.is_for_evaluation and not cfg.eval_holdout]
+            return replace(task, prompts=[problem.prompt for problem in self.data])
+        if functions:
+            replaced = ["Task.prompt", "Task.reward_of"] + ["sort_reward"] * (cfg.task == "sort")
+            refuse_edits(cfg, replaced, "a task from flags", "Give plain --task sort")
+        return None
+
+    def with_rows(self, rows: Sequence[int]) -> "Task":
+        part = copy(self)
+        part.rows = rows
+        return part
 
     @classmethod
     def without_rewards(cls, cfg: Config, data: Data, tools: Toolbox | None) -> "Task":
@@ -68,23 +102,22 @@ class Task:
     def has_episodes(self) -> bool:
         return bool(self._cfg.env or self.functions.env or self.functions.tools)
 
-    def recorded(self, rows: list[int]) -> list[Rollout]:
+    def recorded(self, rows: Sequence[int]) -> list[Rollout]:
         """A replay's groups, with their rewards."""
         assert isinstance(self.data, Replay)
         return [rollout for row in rows for rollout in self.data.groups[row]]
 
     def demonstrations(self) -> Demonstrations | list[list[dict[str, Any]]]:
         """The examples for each step of the warm-up: from --sft_file, or a tiny task's own, or none."""
-        cfg = self._cfg
         if isinstance(self.warm_up_data, Demonstrations):
             return self.warm_up_data
         if self.warm_up_data:
-            return _built_in.demonstrations(str(cfg.task), self.warm_up_data, cfg.seed, cfg.sft_steps)
+            return _built_in.demonstrations(self._cfg, self.warm_up_data)
         return []
 
     def prompt(self, rollout: Rollout) -> list[int]:
         """The ids that a rollout's next turn continues. Sampled ids are never tokenised again."""
-        return self.data.next_prompt(rollout)
+        return list(self._plain.prompt(rollout)) if self._plain else self.data.next_prompt(rollout)
 
     def images(self, rows: list[int]) -> dict[str, list[Tensor]]:
         """The image arguments of `sample` and `log_probs` for these rows: none, if they have no images."""
@@ -92,11 +125,21 @@ class Task:
 
     def scores(self, rollouts: list[Rollout], trainer_state: Any = None) -> list[dict[str, float | None]]:
         """Call the reward functions. Returns each one's score for each rollout."""
+        if self._plain:
+            return [{"exact": self._plain.reward_of(rollout)} for rollout in rollouts]
         if self.functions.tools:  # a batch of episodes has just ended
             for fault in self.functions.tools.new_faults():
                 _note(fault)
         state = trainer_state or SimpleNamespace(global_step=0, max_steps=0, epoch=0.0)
         return self.functions.scorer(rollouts, self.data, state)
+
+    def reward_of(self, rollout: Rollout) -> float | None:
+        """The weighted sum of its scores, or None if no reward function gave one."""
+        rollout.scores = rollout.scores or self.scores([rollout])[0]
+        weights = self._cfg.reward_weights or [1.0] * len(rollout.scores)
+        pairs = zip(weights, rollout.scores.values(), strict=True)
+        given = [weight * score for weight, score in pairs if score is not None]
+        return sum(given) if given else None
 
     def ask_environment(self, rollout: Rollout) -> bool:
         """Store the tools' or else the environment's reply to the last turn. Returns whether there is one."""

@@ -1,22 +1,16 @@
-"""A twin of the whole model for sampling, where each pass has few tokens and reads every weight.
-
-It runs the same blocks, on the shared cache, and with stand-ins for their linear layers and norms.
-"""
+"""Stand-ins for linear layers and norms in sampling, where a pass has few tokens and reads every weight."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from plaingrpo.fast import _products
-from plaingrpo.fast._model import FastTransformer, uses_twins
-from plaingrpo.fast._products import StandIn, contiguous, onednn_product, with_stand_ins
-from plaingrpo.fast._shared_cache import SharedCache
-from plaingrpo.model import KVCache, Transformer
+from plaingrpo.fast._products import StandIn, contiguous, onednn_product
+from plaingrpo.model import Transformer
 
 _READ_THE_SAME = {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"}  # as the others in their module
 _PANEL = 32  # columns of Wᵀ that are multiplied at once; see _by_panels
@@ -24,52 +18,7 @@ _IS_INTEL = "Intel" in _products.CPU.get("cpu_name", "")  # there, panels are fa
 _USUAL_TOKENS = 16  # in a pass; oneDNN chooses a weight's layout by this
 
 
-class DecodingTwin(FastTransformer):
-    def __init__(self, model: Transformer, stand_ins: dict[nn.Module, StandIn]) -> None:
-        vars(self).update(vars(with_stand_ins(model, stand_ins)))
-        self._original = [model]  # in a list, so that it is no submodule
-
-    def uses_twins(self) -> bool:
-        return True  # `for_decoding` has asked, and asking at each token would take time
-
-    def new_cache(self, rows: int, length: int) -> KVCache:
-        return SharedCache(self, rows, length)
-
-    def forward(
-        self,
-        input_ids: Tensor,
-        position_ids: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-        cache: KVCache | None = None,
-        **images: list[Tensor],
-    ) -> Tensor:
-        if not isinstance(cache, SharedCache) or not cache.has_prompts or position_ids is None:
-            return super().forward(input_ids, position_ids, attention_mask, cache, **images)
-        input_ids, position_ids = cache.to_slots(input_ids, position_ids)
-        return cache.from_slots(super().forward(input_ids, position_ids, cache=cache))
-
-    def _visible(self, position_ids: Tensor, attention_mask: Tensor, cache: KVCache | None) -> Any:
-        if isinstance(cache, SharedCache) and cache.has_prompts:
-            return cache.attention(position_ids)
-        return super()._visible(position_ids, attention_mask, cache)
-
-    def logps(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
-        return self._original[0].logps(hidden, targets, temperature)
-
-
-def for_decoding(model: Transformer) -> Transformer:
-    """A twin that samples faster. It copies the weights, so make a new one after each update."""
-    if isinstance(model, DecodingTwin) or not uses_twins(model):
-        return model
-    return DecodingTwin(model, _stand_ins(model))
-
-
-def for_decoding_in_place(model: Transformer) -> Transformer:
-    """A twin that copies no weights, where memory matters more than time."""
-    return DecodingTwin(model, {}) if uses_twins(model) else model
-
-
-def _stand_ins(model: Transformer) -> dict[nn.Module, StandIn]:
+def stand_ins_for(model: Transformer) -> dict[nn.Module, StandIn]:
     dtype = model.compute_dtype
     same_input = defaultdict[str, list[nn.Linear]](list)
     stand_ins: dict[nn.Module, StandIn] = {}

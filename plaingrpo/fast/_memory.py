@@ -1,15 +1,16 @@
 """The twin of the sampler's prefill for an episode's later turns, whose prompts begin with the last turn."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from plaingrpo.collate import Completion
-from plaingrpo.fast._decoding import for_decoding
-from plaingrpo.fast._model import uses_twins
+from plaingrpo.fast._model import DecodingTwin
 from plaingrpo.fast._shared_cache import SharedCache
 from plaingrpo.model import KVCache, Transformer
+from plaingrpo.sampler import Sampling, read_prompts
 
 _TOKENS_AT_ONCE = 16  # of each sequence, when the cache reads what an environment has added
 
@@ -18,46 +19,41 @@ _Key = tuple[int, ...]  # the address of a sequence's images, and then its ids
 
 
 class Memory:
-    """Keeps the cache of one call of `sample` for the next, as long as the weights do not change."""
+    """A `prefill` for `sample`. It keeps one call's cache for the next, until the weights change."""
 
     def __init__(self) -> None:
-        self._model: Transformer | None = None
-        self._forget()
-
-    def _forget(self) -> None:
-        self._cache: SharedCache | None = None
-        self._held: dict[_Key, int] = {}  # the number of each sequence in the cache
+        self._twin: Any = None
+        self._cache: KVCache | None = None
+        self._completions: list[Completion] = []  # of the last call, which has written them since
         self._images: _Images = {}  # kept alive, so that no other image takes the address of one
 
-    def twin_of(self, model: Transformer) -> Transformer:
-        """The model to sample from. Another model than last time starts afresh."""
-        if not uses_twins(model):
-            self._model = None
-            self._forget()
-            return model
-        if model is not self._model:
-            self._forget()
-            self._twin = for_decoding(model)
-            self._model = model
-        return self._twin
+    def __call__(
+        self, model: Transformer, completions: list[Completion], images: _Images, how: Sampling
+    ) -> tuple[Tensor, KVCache]:
+        if not isinstance(model, DecodingTwin):
+            return read_prompts(model, completions, images, how)
+        if self._twin is None or model.original[0] is not self._twin.original[0]:
+            self._cache = None
+        self._twin = model
+        prompts = [completion.prompt_ids for completion in completions]
+        hidden, self._cache = self._recall(prompts, images) or read_prompts(model, completions, images, how)
+        self._completions = completions
+        self._images = images
+        return hidden, self._cache
 
-    def remember(self, cache: KVCache, completions: list[Completion], images: _Images) -> None:
-        if isinstance(cache, SharedCache):
-            read = [completion.prompt_ids + completion.ids[:-1] for completion in completions]
-            self._held = {key: n for n, key in enumerate(_keys(read, images))}
-            self._cache = cache
-            self._images = images
-
-    def recall(self, prompts: Sequence[list[int]], images: _Images) -> tuple[Tensor, KVCache] | None:
+    def _recall(self, prompts: Sequence[list[int]], images: _Images) -> tuple[Tensor, KVCache] | None:
         """What the prefill would return, if every prompt goes on from a sequence that the cache holds."""
         cache = self._cache
-        held = self._held
-        self._forget()
+        self._cache = None  # so that it is freed before another is made
+        if not isinstance(cache, SharedCache):
+            return None
+        read = [completion.prompt_ids + completion.ids[:-1] for completion in self._completions]
+        held = {key: n for n, key in enumerate(_keys(read, self._images))}
         lengths = sorted(set(map(len, held)), reverse=True)
         known = []
         for key in _keys([prompt[:-1] for prompt in prompts], images):  # the last token is read in any case
             known.append(next((key[:length] for length in lengths if key[:length] in held), ()))
-        if cache is None or not all(known):
+        if not all(known):
             return None
         cache.deal([held[key] for key in known])
         hidden = self._read_the_rest(cache, prompts, [len(key) - 1 for key in known])

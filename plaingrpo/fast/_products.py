@@ -62,12 +62,15 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, W: Tensor) -> Tensor:
         ctx.save_for_backward(x, W)
+        ctx.set_materialize_grads(False)
         return product(x, W)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor | None]:
-        x, W = ctx.saved_tensors
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
         [dy] = grads
+        if dy is None:
+            return None, None
+        x, W = ctx.saved_tensors
         dW = product(dy.flatten(0, -2).T, x.flatten(0, -2).T) if ctx.needs_input_grad[1] else None
         return product(dy, W.T), dW
 

@@ -3,21 +3,17 @@
 Comparing a few outputs could not tell. It would miss a sliding window of 4,096 tokens, for example.
 """
 
-import hashlib
-import inspect
-import re
 import sys
-from functools import cache
-from types import CodeType
 
 from torch import nn
 
+from plaingrpo.edits import digest
 from plaingrpo.model import Transformer, _Attention, _Block
 
 # The definitions that the twins restate or rely on, each with a digest of its source. Whoever changes one
 # for good must bring the twins in line, and then its digest; tests/test_twins.py prints the new one.
 DIGESTS = {
-    "model.Transformer": "97758ea650ff",
+    "model.Transformer": "60878d405305",
     "model._Block": "e6f4ece45255",
     "model._Attention": "02b0f9539418",
     "model._MLP": "06a52e72ec83",
@@ -25,37 +21,18 @@ DIGESTS = {
     "model._angles": "81e81e6ba33f",
     "model.sequences": "d1538790559a",
     "model.KVCache": "8a1d80ea2d74",
-    "sampler._prefill": "823d9dd0e42c",
+    "sampler.read_prompts": "ee45e09ac7ba",
     "sampler._decode": "6fd92d83f97d",
 }
 _TORCH_LAYERS = (nn.Linear, nn.RMSNorm, nn.Embedding, nn.ModuleList)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
-@cache
-def _text(code: CodeType | None) -> str:
-    """A function's source, without comments and empty lines."""
-    try:
-        source = inspect.getsource(code)  # type: ignore[arg-type]
-    except (OSError, TypeError):  # it was typed at a prompt, or is no Python function
-        return "unknown"
-    lines = (re.sub("#.*", "", line).rstrip() for line in source.splitlines())
-    return "\n".join(line for line in lines if line)
-
-
-def digest(definition: object) -> str:
-    """Of the function, or of the class's methods, as they are now. So it also sees a patch at run time."""
-    members = vars(definition).values() if isinstance(definition, type) else [definition]
-    functions = [x.fget if isinstance(x, property) else x for x in members]
-    texts = [_text(getattr(function, "__code__", None)) for function in functions if callable(function)]
-    return hashlib.sha256("\n".join(texts).encode()).hexdigest()[:12]
-
-
 def edited_definition() -> str | None:
     for name, expected in DIGESTS.items():
         file, _, definition = name.partition(".")
         module = sys.modules.get(f"plaingrpo.{file}")
-        if module and digest(getattr(module, definition, None)) != expected:
+        if module and digest(module, definition) != expected:
             return f"{definition} in {file}.py is edited"
     return None
 

@@ -57,10 +57,12 @@ class _TiledLogps(torch.autograd.Function):
         return target_logits - log_sum, entropy
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor, Tensor | None, None]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, Tensor | None, None]:
         # With p = softmax(z): d log p_y / dz = onehot(y) - p, and d entropy / dz = -p (log p + entropy).
         h, W, y, log_sum, entropy = ctx.saved_tensors
         d_logp, d_entropy = grads
+        if d_logp is None and d_entropy is None:
+            return None, None, None
         g = (torch.zeros_like(log_sum) if d_logp is None else d_logp)[:, None]
         dh: Tensor = g * W[y]
         dW = large_zeros(W) if ctx.needs_input_grad[1] else None

@@ -65,14 +65,14 @@ def _changed_inputs(then: _RunConfig, now: _RunConfig, model: Source) -> list[st
     return [words[name] for name in changed]
 
 
-def note_changes(then: _RunConfig, now: _RunConfig, source: bytes | None, folder: Path) -> None:
-    """Code may change, since that may be the fix for a crash. `source` is the program's, if it has a file."""
+def note_changes(then: _RunConfig, now: _RunConfig, source: bytes, folder: Path) -> None:
+    """Code may change, since that may be the fix for a crash. `source` is the program's."""
     if then["inputs"]["code"] != now["inputs"]["code"]:
         warn("the files that hold your functions have changed since the run began.")
     old_name = then["inputs"].get("program", "grpo.py")
     name = now["inputs"]["program"]
     copies = run_folder.programs(folder)
-    if copies and source is not None:
+    if copies:
         if not run_folder.same_program(copies[-1], source):
             warn(f"the script has changed: {name} differs from {copies[-1]}, which trained the run so far.")
     elif name != old_name:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from plaingrpo import UserError, run_folder, variants
+from plaingrpo import UserError, run_folder
 from plaingrpo.collate import Batch, Rollout, groups_of
 from plaingrpo.config import Config
 from plaingrpo.console import excerpt, users_code
@@ -39,7 +39,7 @@ class Evaluation:
     def __init__(
         self, cfg: Config, tasks: list[Task], step: int, ranks: Ranks, folder: Path, bar: Any
     ) -> None:
-        self.own_metrics = OwnMetrics()  # from Journal.log
+        self.own_metrics = OwnMetrics()
         self._cfg = cfg
         self._tasks = tasks
         self._step = step
@@ -56,16 +56,17 @@ class Evaluation:
         self._rows = {task.label: len(task) for task in tasks}
         self._rows[_ALL] = sum(map(len, tasks))
         self._tallies = {label: Tally() for label in self._rows}
+        self._knows_what_passes = True
         self._predictions = _Predictions()
         self._computed: dict[str, Any] = {}  # by compute_metrics
 
-    def batches(self) -> Iterator[tuple[Task, list[int]]]:
-        """Each batch's task and rows."""
+    def batches(self) -> Iterator[Task]:
+        """Each batch, as a task that has only those rows."""
         for task in self._tasks:
             self._task = task
             for start in range(0, len(task), self._rows_in_batch):
                 end = min(start + self._rows_in_batch, len(task))
-                yield task, list(range(start, end))
+                yield task.with_rows(range(start, end))
                 self._bar.update(end - start)
         self._bar.close()
 
@@ -91,8 +92,10 @@ class Evaluation:
             self._tallies[label].add("greedy_reward", [rollout.reward for rollout in rollouts])
 
     def _add_pass_at_k(self, tally: Tally, group: list[Rollout]) -> None:
-        scores = [variants.main_score(rollout, self._cfg) for rollout in group]
-        right = [score >= self._cfg.pass_threshold for score in scores if score is not None]
+        right = self._task.functions.scorer.passes(group)
+        if right is None:
+            self._knows_what_passes = False
+            return
         for k in self._ks:
             chance = pass_at_k(len(right), sum(right), k) if k <= len(right) else None
             tally.add(f"pass@{k}", [chance])
@@ -125,7 +128,11 @@ class Evaluation:
         timings = (seconds, self._rows[_ALL] / seconds, batches / seconds)
         record = dict(zip(_TIMINGS, timings, strict=True))
         for label, tally in self._tallies.items():
-            record = _labelled(label, tally.summary(self._cfg)) | record
+            summary = tally.summary(self._cfg)
+            if not self._knows_what_passes:
+                for k in self._ks:
+                    summary.pop(f"pass@{k}", None)
+            record = _labelled(label, summary) | record
 
         computed = self._ranks.from_main(self._computed)
         for name in sorted(computed):

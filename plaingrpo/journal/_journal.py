@@ -5,21 +5,21 @@ import json
 import re
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from plaingrpo import UserError, report, run_folder
-from plaingrpo.collate import Batch, Plan, Rollout
+from plaingrpo.collate import Batch, Rollout
 from plaingrpo.config import Config
 from plaingrpo.console import say, warn
+from plaingrpo.core import Record
 from plaingrpo.data import Task
 from plaingrpo.journal import _summary, _trackers
 from plaingrpo.journal._changes import note_changes, refuse_changes
@@ -27,22 +27,18 @@ from plaingrpo.journal._checkpoint import Checkpoint
 from plaingrpo.journal._evaluation import Evaluation
 from plaingrpo.journal._metrics import Tally
 from plaingrpo.journal._model_folders import keep_model_files, write_models
-from plaingrpo.journal._own_metrics import OwnMetrics, add_sums
+from plaingrpo.journal._own_metrics import OwnMetrics
+from plaingrpo.journal._own_state import own_state, restore_state, state_digest, variables_of
 from plaingrpo.journal._progress import Progress
 from plaingrpo.journal._resume_command import how_to_continue, python_line
 from plaingrpo.journal._rollouts import write_rollouts
 from plaingrpo.journal._run_config import describe
 from plaingrpo.journal._saver import Saver
-from plaingrpo.journal._snapshot import (
-    Snapshot,
-    Training,
-    pack_state,
-    restore_batch,
-    restore_state,
-    state_digest,
-)
+from plaingrpo.journal._snapshot import Snapshot, Training, restore_batch
 from plaingrpo.journal._warm_up import SavedSteps
 from plaingrpo.model import Transformer
+from plaingrpo.models import refuse_frozen_twins
+from plaingrpo.plan import Plan
 from plaingrpo.ranks import Ranks
 
 # The metrics that the journal adds itself.
@@ -54,35 +50,30 @@ _PAUSE_IN_A_FILE = 30
 
 
 class Journal(ExitStack):
-    """A run's folder, as a context manager. `train` shows how it is used. Only rank 0 writes.
+    """A run's folder, as a context manager. Only rank 0 writes.
 
-    However the block ends, the last finished update is in a checkpoint. So is `state`, a dict for your own
-    numbers, text, lists, dicts and tensors, as it was at that update's `records`.
+    However the block ends, the last finished update is in a checkpoint, with any state of an edit's own.
     """
 
-    def __init__(self, cfg: Config, ranks: Ranks, program: str) -> None:
-        """`program` is the file that holds the loop."""
+    def __init__(self, cfg: Config, ranks: Ranks) -> None:
         super().__init__()
         if cfg.explain:
             raise UserError("explain=True trains nothing: pass that Config to main(), not to train()")
         _trackers.check_installed(cfg)
-        self.state: dict[Any, Any] = {}
-        self.loss = 0.0  # of the update in hand, so far
+        self.has_begun = False
         self._cfg = cfg
         self._ranks = ranks
         self._start = Path.cwd()  # a reward may change it
-        self._program = Path(program).absolute()
-        self._source = self._program.read_bytes() if self._program.is_file() else None  # a notebook has none
         self._progress = Progress()
-        self._batch: Batch | None = None  # of the last update
         self._own_metrics = OwnMetrics()
-        self._evaluation: Evaluation | None = None  # while one runs
         self._warm_up_lines: list[str] = []  # for the summary
         self._trackers: list[_trackers.Tracker] = []
         self._bar: Any = None
         self._is_open = False
         self._is_guarded = False
-        self._said_that_states_differ = False
+        self._signals_held = ExitStack()
+        self._is_step_open = False  # its update is made, but the loop has yet to run its last lines
+        self._is_closing = False
         self.push(self._point_to_python)
 
     # ------------------------------------------------------------------------ opening
@@ -97,15 +88,15 @@ class Journal(ExitStack):
         self._held_out = held_out
         self._config = describe(cfg, plan, ranks.trainers, model, task, held_out, self._start)
         inputs = self._config["inputs"]
-        inputs["program"] = self._program.name
+        inputs["program"] = cfg.program.file.name
         if any(theirs != inputs for theirs in ranks.gather(inputs)):
             raise UserError("the ranks see different models, data or reward files: give every node the same")
-        say(_summary.opening(cfg, plan, ranks.trainers, model))
+        say(_summary.opening(cfg, plan, ranks.trainers))
 
         self._folder = Path(ranks.from_main(str(self._claim()) if ranks.is_main else ""))
         self._is_open = True
         self._resumed = self._newest_checkpoint() if cfg.resume else None
-        advice = how_to_continue(self._folder, self._program, type(cfg), inputs["arguments"])
+        advice = how_to_continue(self._folder, type(cfg), inputs["arguments"])
         self._saver = Saver(self._folder, cfg, ranks, advice)
         self._open_trackers = self.enter_context(ExitStack())  # entered now, so that they close after a save
         self._opened = time.perf_counter()
@@ -119,11 +110,11 @@ class Journal(ExitStack):
         if cfg.resume:
             before = run_folder.read_run(folder)
             refuse_changes(before, self._config, type(cfg), self._task.chat.source, folder)
-            note_changes(before, self._config, self._source, folder)
+            note_changes(before, self._config, cfg.program.source, folder)
         else:
             self._write_config(folder)
-        if self._source is not None and not run_folder.checkpoints(folder):
-            run_folder.keep_program(folder, self._source, None)
+        if not run_folder.checkpoints(folder):
+            run_folder.keep_program(folder, cfg.program.source, None)
         keep_model_files(folder, self._task.chat, "model=" in self._config["inputs"]["arguments"])
         self.callback(report.write_or_warn, folder)
         say(f"Run folder: {folder}")
@@ -170,6 +161,7 @@ class Journal(ExitStack):
             return []
         if not self._cfg.sft_file:  # a tiny task's warm-up takes seconds, and is simply made again
             return self.progress_bar("warm-up", batches)
+        refuse_frozen_twins(self._model, self._task.chat, self._cfg, next(iter(batches)))
         self._guard()
         bar = self.progress_bar("warm-up", batches)
         training = partial(Training, self._cfg, self._task, self._model, None)
@@ -186,9 +178,25 @@ class Journal(ExitStack):
             lines = [json.dumps({"step": step, "loss": loss}) + "\n" for step, loss in enumerate(losses, 1)]
             run_folder.write(self._folder / "warm-up.jsonl", "".join(lines).encode())
 
-    def restore(self, reference: Transformer | None, optimizer: torch.optim.Optimizer) -> Any:
-        """Continue from the newest checkpoint, if there is one. Returns the batch in use, or None."""
-        self._training = Training(self._cfg, self._task, self._model, reference, optimizer)
+    def follow(self, loop: Generator[Record, None, None], policy: Any) -> Iterator[Record]:
+        """Run `train` of grpo.py, and yield the records that the logs get."""
+        self._loop = loop
+        self._policy = policy
+        for record in loop:
+            if record.get("mode") == "eval":
+                yield self._end_evaluation(record)
+            else:
+                self._own_metrics.log_added(record)
+                yield from self._end_update()
+        self._mark()
+        self._saver.save()
+
+    def begin(self) -> None:
+        """Restore the newest checkpoint, if any. Only now, since the lines before the loop may add state."""
+        policy = self._policy
+        self.has_begun = True
+        self._training = Training(self._cfg, self._task, self._model, policy.reference, policy.optimizer)
+        self._variables = variables_of(self._loop)
         if self._resumed and self.has_checkpoint:
             self._load(self._resumed)
         elif self._cfg.resume and not self._resumed:
@@ -197,11 +205,13 @@ class Journal(ExitStack):
         if self._ranks.is_main:  # only now do an old run's logs and options change
             run_folder.rewind(self._folder, self._progress.log_sizes)
             self._write_config(self._folder)
-            if self._resumed and self._source is not None and self.step < self._plan.steps:
-                run_folder.keep_program(self._folder, self._source, self.step)
+            if self._resumed and self.step < self._plan.steps:
+                run_folder.keep_program(self._folder, self._cfg.program.source, self.step)
         self._ranks.send_weights(self._model, self.step, to_all=True)
         self._mark()
         self._guard()
+        self.enter_context(self._signals_held)
+        self.callback(self._finish_step)
         if not self.step:  # so that a resume never repeats the user's warm-up
             self._saver.save()
 
@@ -212,18 +222,19 @@ class Journal(ExitStack):
         if self._plan.steps:
             self._bar = self.progress_bar("GRPO", total=self._plan.steps, initial=self.step, unit="update")
         self._started = time.perf_counter()
-        if self._progress.unlogged:  # the run may have stopped just before it logged a record
-            list(self.records())
-        self._start_step()
-        return self._batch
+        self.start_step()
+        if (
+            self._progress.update or self._progress.unlogged
+        ):  # the run may have stopped just before it logged a record
+            self._log_update()
 
     def _load(self, saved: Checkpoint) -> None:
         self._progress = Progress.from_json(saved.content["progress"])
         if self.step > self._plan.steps:
             raise UserError(f"the run has made {self.step} updates already: raise --max_steps to go on")
         self._training.restore(saved, self._ranks)
-        restore_state(self.state, saved, self._model.device, self._ranks)
-        self._batch = restore_batch(saved, self._task)
+        restore_state(self._policy, saved, self._ranks)
+        self._policy.batch = restore_batch(saved, self._task)
         self._saver.on_disk = saved.path.name
         say(f"Resuming from {saved.path}: {self.step} of {self._plan.steps} updates are done.")
 
@@ -240,72 +251,128 @@ class Journal(ExitStack):
         return SimpleNamespace(
             global_step=self.step,
             max_steps=self._plan.steps,
-            epoch=self.step / max(1, self._plan.steps_per_epoch),
+            epoch=self.step / max(1, self._plan.steps_in_epoch),
             num_input_tokens_seen=self._progress.num_tokens,
             is_world_process_zero=self._ranks.is_main,
         )
 
-    def log(self, name: str, value: Any) -> None:
-        """Note a number of your own, or a list or tensor of them. The next record holds the mean of all."""
-        metrics = self._evaluation.own_metrics if self._evaluation else self._own_metrics
-        metrics.log(name, value)
-
-    def _start_step(self) -> None:
-        self.loss = 0.0
+    def start_step(self) -> None:
+        self._first_step = self.step
         self._tally = Tally()
         self._tally.add("sampling_time", [0.0], "sum")
         self._step_began = time.perf_counter()
         self._stage_began = self._step_began
         self._communication_before = self._ranks.seconds
 
-    def _note(self, metrics: dict[str, float]) -> None:
+    def note(self, metrics: dict[str, float]) -> None:
+        """Numbers of the update in hand."""
         self._progress.note(metrics)
         self._progress.update |= metrics
 
+    def end_sampling(self) -> None:
+        self._tally.add("sampling_time", [time.perf_counter() - self._stage_began])
+
     def add_rollouts(self, rollouts: list[Rollout], batch: Batch) -> None:
         """Log a new generation batch."""
-        self._tally.add("sampling_time", [time.perf_counter() - self._stage_began])
         tally = Tally()
         tally.add_rollouts(rollouts, self._task.has_episodes, self._cfg, _OF_STEPS)
         metrics = tally.summary(self._cfg)
-        self._note(metrics)
+        self.note(metrics)
         self._progress.num_tokens += sum(map(len, batch.prompt_ids + batch.completion_ids))
         if self._ranks.is_main:
-            head = {"step": self.step, "mode": "train", "epoch_size": self._plan.rows}
+            head = {"step": self.step, "mode": "train", "epoch_size": self._plan.row_count}
             write_rollouts(self._folder, head, rollouts, batch, self._task.data)
-        *_, last_part = self._plan.parts(self._plan.steps - 1)
-        why_it_cannot_learn = self._progress.streaks.add(rollouts, metrics, last_part.generation + 1)
+        why_it_cannot_learn = self._progress.streaks.add(rollouts, metrics, self._plan.batches)
         if why_it_cannot_learn:
             warn(why_it_cannot_learn)
 
-    def add_tokens(self, batch: Batch, logps: Tensor, entropy: Tensor, loss: Any) -> None:
-        """Note what `backward` returned. Its loss adds up in `self.loss`."""
-        self._tally.add_tokens(batch, logps, entropy, loss, self._cfg)
-        self.loss += float(loss.total)
+    def add_tokens(self, batch: Batch, logps: Tensor, entropy: Tensor, terms: Any, loss: float) -> None:
+        """Note what `backward` has found. `terms` are those of `grpo_loss`."""
+        self._tally.add_tokens(batch, logps, entropy, terms, self._cfg)
+        self._tally.add("loss", [loss], "sum")
         self._stage_began = time.perf_counter()
 
     @contextmanager
-    def updating(self, batch: Batch, grad_norm: float, rate: float) -> Iterator[None]:
-        """Around the code that moves the weights. Signals wait for it; then the update counts as done."""
+    def updating(self) -> Iterator[None]:
+        """Around the code that moves the weights. Signals wait from here to the loop's `yield`."""
         progress = self._progress
-        self._note(self._tally.summary(self._cfg))
-        self._note({"loss": self.loss, "grad_norm": grad_norm, "learning_rate": rate})
-        self._collect_own_metrics()
-        pack_state(self.state, {})  # what cannot be saved is refused while the last update still can be
+        self.note(self._tally.summary(self._cfg))
+        self._check_own_state()  # what cannot be saved is refused while the last update still can be
         if self._ranks.world > 1:
             progress.note({"communication_time": self._ranks.seconds - self._communication_before})
+        self._signals_held.enter_context(self._saver.signals.held())
         with self._saver.moving_weights():
             yield
-            progress.step += 1
+            progress.step = self._first_step + 1
             progress.evaluated = False
             progress.note({"step_time": time.perf_counter() - self._step_began})
-            self._batch = batch
             self._mark()
-        self._bar.update()
+        self._is_step_open = True
 
-    def _collect_own_metrics(self) -> None:
-        ours = self._progress.unlogged.keys() | _OF_STEPS
-        add_sums(self._progress.own_of_update, self._own_metrics.collect(self._ranks, ours))
+    def _end_update(self) -> list[Record]:
+        """Log the update, and let signals in again. Returns its record, if one is due."""
+        if not (self._is_step_open and self._progress.update):
+            return []
+        ours = self._progress.update.keys() | _OF_STEPS
+        self._progress.own_of_update = self._own_metrics.collect(self._ranks, ours)
+        self._mark()
+        self._bar.update()
+        records = self._log_update()
+        self._signals_held.close()
+        self._ranks.send_weights(self._model, self.step)
+        return records
+
+    def _log_update(self) -> list[Record]:
+        if self._progress.update:
+            self._append("updates.jsonl", "train", self._progress.update_line())
+            self._progress.end_update()
+        records = []
+        if self._is_due(self._cfg.logging_steps, self._cfg.logging_each_epoch):
+            counts = {"epoch": self.trainer_state.epoch, "num_tokens": self._progress.num_tokens}
+            records.append(self._publish("train", self._progress.record() | counts))
+            self._progress.start_record()
+        self._mark()
+        self._save_if_due()
+        return records
+
+    def end_step(self, step: int) -> None:
+        """The loop has run the last line of this step. An edit may have skipped its update or its `yield`."""
+        if self.step == step:
+            with self.updating():
+                pass
+        if self._is_closing:
+            self._mark()
+            raise GeneratorExit
+        self._end_update()
+        self._is_step_open = False
+        self._check_own_state()
+        if self._has_own_state():
+            self._mark()
+            self._save_if_due()
+
+    def _finish_step(self) -> None:
+        """When a run is stopped at the loop's `yield`, any lines after that belong to the saved step too."""
+        if self._is_step_open:
+            self._is_closing = True
+            with suppress(GeneratorExit):
+                next(self._loop, None)
+
+    def _has_own_state(self) -> bool:
+        return bool(own_state(self._policy) or self._training.buffers())
+
+    def _check_own_state(self) -> None:
+        for name, digest in variables_of(self._loop, only=self._variables).items():
+            if self._variables[name] != digest:
+                raise UserError(
+                    f"the variable {name} of `train` changes from step to step, and a resume would lose "
+                    f"that. Make it policy.{name}, which is saved with the run."
+                )
+        state = own_state(self._policy)
+        if state and len(set(self._ranks.gather(state_digest(state)))) > 1:
+            raise UserError(
+                f"policy.{', policy.'.join(state)}: the ranks differ in this, and a run saves it only once. "
+                "Compute it outside `backward`'s micro-batches, where every rank sees the whole batch."
+            )
 
     def _mark(self) -> None:
         """The run could be saved as it is now."""
@@ -313,36 +380,19 @@ class Journal(ExitStack):
 
     def _snapshot(self) -> Snapshot:
         self._progress.log_sizes = run_folder.log_sizes(self._folder)
-        is_reused = self.step > 0 and not next(self._plan.parts(self.step)).is_new
-        return Snapshot(self._training, self._progress, self.state, self._batch if is_reused else None)
+        is_reused = self.step > 0 and not next(self._plan.portions(self.step)).is_new
+        batch = self._policy.batch if is_reused else None
+        return Snapshot(self._training, self._progress, own_state(self._policy), batch)
 
-    def _is_due(self, every: float | None, each_epoch: bool) -> bool:
+    def _is_due(self, every: float, each_epoch: bool) -> bool:
         """Whether something that happens `every` so many updates, and after the last, happens now."""
-        if each_epoch:
-            every = self._plan.steps_per_epoch
-        if self.step == self._plan.steps:
-            return True
-        return every is not None and self.step % _summary.updates(every, self._plan.steps) == 0
-
-    def records(self) -> Iterator[dict[str, Any]]:
-        """After an update: yield its training record, and save a checkpoint, each if one is due."""
-        if self._progress.update:
-            self._collect_own_metrics()
-            self._append("updates.jsonl", "train", self._progress.take_update())
-        records = []
-        if self._is_due(self._cfg.logging_steps, self._cfg.logging_each_epoch):
-            counts = {"epoch": self.trainer_state.epoch, "num_tokens": self._progress.num_tokens}
-            records.append(self._publish("train", self._progress.take_record() | counts))
-        self._save_if_due()
-        yield from records
-        self._start_step()
+        return self.step == self._plan.steps or self.step % self._plan.interval(every, each_epoch) == 0
 
     def _append(self, file: str, split: str, metrics: dict[str, Any]) -> dict[str, Any]:
         head = {"step": self.step, "mode": split}
         record: dict[str, Any] = run_folder.finite(head | metrics)
         if self._ranks.is_main:
             run_folder.append(self._folder / file, [record])
-        self._mark()
         return record
 
     def _publish(self, split: str, metrics: dict[str, Any]) -> dict[str, Any]:
@@ -357,36 +407,30 @@ class Journal(ExitStack):
         return record
 
     def _save_if_due(self) -> None:
-        if not self._is_due(self._cfg.save_steps, self._cfg.save_each_epoch):
-            return
-        self._saver.save()
-        if self._ranks.world > 1 and not self._said_that_states_differ:
-            self._said_that_states_differ = len(set(self._ranks.gather(state_digest(self.state)))) > 1
-            if self._said_that_states_differ:
-                warn("journal.state differs between the ranks. Rank 0's is saved, and all resume with it.")
+        if self._is_due(self._cfg.save_steps, self._cfg.save_each_epoch):
+            self._saver.save()
 
     # ------------------------------------------------------------------------ evaluating and ending
 
     @property
-    def evaluation_is_due(self) -> bool:
-        is_time = self.step == 0 or self._is_due(self._cfg.eval_steps, self._cfg.eval_each_epoch)
-        return bool(self._held_out) and is_time and not self._progress.evaluated
+    def can_evaluate(self) -> bool:
+        """Whether the run has held-out rows, and has yet to evaluate these weights."""
+        return bool(self._held_out) and self.has_begun and not self._progress.evaluated
 
     def evaluation(self) -> Evaluation:
         """What collects an evaluation's results, batch by batch."""
         bar = self.progress_bar("evaluating", total=sum(map(len, self._held_out)), unit="prompt", delay=2)
-        self._evaluation = Evaluation(self._cfg, self._held_out, self.step, self._ranks, self._folder, bar)
-        return self._evaluation
+        return Evaluation(self._cfg, self._held_out, self.step, self._ranks, self._folder, bar)
 
-    def end_evaluation(self, evaluation: Evaluation) -> dict[str, Any]:
-        """Log it, and return its record."""
-        metrics = evaluation.result()
-        self._evaluation = None
+    def _end_evaluation(self, record: Record) -> Record:
+        """An edit's own state is whole only between steps, so a run with any evaluates again on --resume."""
         self._progress.evaluated = True
-        record = self._publish("eval", metrics)
-        self._save_if_due()
-        self._start_step()
-        return record
+        published = self._publish("eval", record)
+        if not self._has_own_state():
+            self._mark()
+            self._save_if_due()
+        self.start_step()
+        return published
 
     def finish(self) -> None:
         """Write final/ and the adapter, and sum the run up."""

@@ -14,7 +14,7 @@ from plaingrpo.config import Config
 SAMPLER_GAP = "sampling/sampling_logp_difference/max"
 
 # The metrics that are noted after a reward's own, for training and for evaluation alike.
-_OF_TOKENS = {"loss", "entropy", "frac_tokens_scored", "cispo_clip_ratio", SAMPLER_GAP}
+_OF_TOKENS = {"loss", "entropy", "cispo_clip_ratio", SAMPLER_GAP}
 _OF_TOKENS |= {f"clip_ratio/{x}" for x in ("low_mean", "high_mean", "region_mean", "low_min", "high_max")}
 _TIED = 1e-8  # as in TRL, rewards with at most this standard deviation count as equal
 
@@ -121,15 +121,13 @@ class Tally:
                 self.add(name, values)
 
     def add_tokens(self, batch: Batch, logps: Tensor, entropy: Tensor, loss: Any, cfg: Config) -> None:
-        """`loss` is from grpo_loss. `logps` and `entropy` are NaN where no forward pass was needed."""
+        """`loss` is from grpo_loss."""
         mask = batch.loss_mask
-        scored = mask & ~logps.isnan()
-        self.add("entropy", entropy[scored])
-        self.add("frac_tokens_scored", scored[mask])
+        self.add("entropy", entropy[mask])
         if cfg.beta:
             self.add("kl", loss.kl[mask])
         gap = batch.old_logps_or(logps) - batch.sampler_logps
-        self.add(SAMPLER_GAP, gap[scored].abs(), "max")
+        self.add(SAMPLER_GAP, gap[mask].abs(), "max")
         self._add_clipping(mask, loss.clipped_low, loss.clipped_high, cfg)
 
     def _add_clipping(self, mask: Tensor, low: Tensor, high: Tensor, cfg: Config) -> None:

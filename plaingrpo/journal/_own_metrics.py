@@ -1,4 +1,4 @@
-"""What Journal.log is given. A name's values are pooled over calls and ranks, as a sum and a count."""
+"""The numbers that an edit adds to a record. They are pooled over calls and ranks, as a sum and a count."""
 
 import math
 from collections.abc import Collection
@@ -12,6 +12,8 @@ from plaingrpo.journal._metrics import total
 from plaingrpo.ranks import Ranks
 
 Sums = dict[str, list[float]]  # for each name: the sum of its values, and their number
+
+_OF_EVERY_RECORD = ("mode", "step", "loss", "logps", "entropy", "grad_norm", "eval_reward", "rollouts")
 
 
 def add_sums(sums: Sums, more: Sums) -> None:
@@ -30,13 +32,12 @@ class OwnMetrics:
     def __init__(self) -> None:
         self._sums: Sums = {}
 
-    def log(self, name: str, value: Any) -> None:
-        if not isinstance(name, str) or not name:
-            raise UserError(
-                f"journal.log takes a name and then a value, and {excerpt(repr(name))} is no name"
-            )
-        numbers = [x for x in _numbers(name, value) if not math.isnan(x)]
-        add_sums(self._sums, {name: [total(numbers), len(numbers)]})
+    def log_added(self, record: dict[str, Any]) -> None:
+        """Whatever an edit has added to one of grpo.py's records."""
+        for name, value in record.items():
+            if name not in _OF_EVERY_RECORD:
+                numbers = [x for x in _numbers(name, value) if not math.isnan(x)]
+                add_sums(self._sums, {str(name): [total(numbers), len(numbers)]})
 
     def collect(self, ranks: Ranks, ours: Collection[str]) -> Sums:
         """What all ranks have logged since the last call. The names in `ours` are refused."""
@@ -46,7 +47,7 @@ class OwnMetrics:
         self._sums = {}
         for name in collected:
             if name in ours:
-                raise UserError(f"journal.log({name!r}, ...) would hide another metric. Rename it.")
+                raise UserError(f"record[{name!r}] would hide another metric. Rename it.")
         return collected
 
 
@@ -57,6 +58,5 @@ def _numbers(name: str, value: Any) -> list[float]:
         return torch.as_tensor(value, dtype=torch.float64, device="cpu").flatten().tolist()
     except (TypeError, ValueError, RuntimeError) as error:
         raise UserError(
-            f"journal.log({name!r}, ...) got {excerpt(repr(value))}. "
-            "Give a number, or a list or tensor of them."
+            f"record[{name!r}] is {excerpt(repr(value))}. Give a number, or a list or tensor of them."
         ) from error

@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from plaingrpo.journal._metrics import SAMPLER_GAP, total
+from plaingrpo.journal._metrics import SAMPLER_GAP
 from plaingrpo.journal._own_metrics import Sums, add_sums, means
 from plaingrpo.journal._streaks import Streaks
 
@@ -24,11 +24,11 @@ class Progress:
 
     # The last update's metrics, until they are in updates.jsonl.
     update: dict[str, float] = field(default_factory=dict)
-    own_of_update: Sums = field(default_factory=dict)  # from Journal.log
+    own_of_update: Sums = field(default_factory=dict)  # what an edit has added to the loop's record
 
-    # Each update's metrics since the last record in metrics.jsonl.
-    unlogged: dict[str, list[float]] = field(default_factory=dict)
+    # Since the last record in metrics.jsonl: sums for the means, and the numbers that are not averaged.
     own_unlogged: Sums = field(default_factory=dict)
+    unlogged: dict[str, list[float]] = field(default_factory=dict)
 
     def as_json(self) -> dict[str, Any]:
         """A copy."""
@@ -38,29 +38,37 @@ class Progress:
 
     @staticmethod
     def from_json(saved: dict[str, Any]) -> "Progress":
-        return replace(Progress(**saved), streaks=Streaks(**saved["streaks"]))
+        """A checkpoint may hold every update's numbers in `unlogged`, so they are noted again one by one."""
+        progress = replace(Progress(**saved), streaks=Streaks(**saved["streaks"]), unlogged={})
+        for name, values in saved["unlogged"].items():
+            for value in values or [math.nan]:
+                progress.note({name: value})
+        return progress
 
     def note(self, metrics: dict[str, float]) -> None:
         """For the next record. NaN means that there was nothing to measure."""
         for name, value in metrics.items():
-            values = self.unlogged.setdefault(name, [])
-            if not math.isnan(value):
-                values.append(value)
+            values = [] if math.isnan(value) else [value]
+            if name in _LATEST:
+                self.unlogged[name] = values
+            elif name == SAMPLER_GAP:
+                self.unlogged[name] = sorted(self.unlogged.get(name, []) + values)[-1:]
+            else:
+                add_sums(self.own_unlogged, {name: [sum(values), len(values)]})
 
-    def take_update(self) -> dict[str, Any]:
+    def update_line(self) -> dict[str, Any]:
         """The last update's line for updates.jsonl."""
-        line = self.update | means(self.own_of_update)
+        return self.update | means(self.own_of_update)
+
+    def end_update(self) -> None:
         add_sums(self.own_unlogged, self.own_of_update)
         self.update = {}
         self.own_of_update = {}
-        return line
 
-    def take_record(self) -> dict[str, Any]:
+    def record(self) -> dict[str, Any]:
         """The mean of each metric since the last record."""
-        record = {name: total(x) / len(x) if x else None for name, x in self.unlogged.items()}
-        record |= {name: self.unlogged[name][-1] for name in _LATEST}
-        record[SAMPLER_GAP] = max(self.unlogged[SAMPLER_GAP], default=None)
-        record |= means(self.own_unlogged)
+        return means(self.own_unlogged) | {name: x[0] if x else None for name, x in self.unlogged.items()}
+
+    def start_record(self) -> None:
         self.unlogged = {}
         self.own_unlogged = {}
-        return record

@@ -6,19 +6,17 @@ import subprocess
 import sys
 from pathlib import Path
 
-import plaingrpo
 from plaingrpo import command
 from plaingrpo.config import Config
 
 
-def how_to_continue(folder: Path, program: Path, config: type, arguments: str) -> str:
+def how_to_continue(folder: Path, config: type, arguments: str) -> str:
     """`arguments` are those that `train` got beside its config, written as Python."""
     words = command.started_as
     if not words:  # `train` was called from Python
         if arguments or config is not Config:  # no command line could supply these
             return f"Continue in Python, with the same arguments:\n  {python_line(folder, config, arguments)}"
-        is_installed = program.parent == Path(plaingrpo.__file__).parent
-        words = ["-m", "plaingrpo"] if is_installed else [str(program)]
+        words = ["-m", "plaingrpo"]
     launcher = _torchrun()
     others = ", and on the other nodes with their --node-rank" if "--node-rank=0" in launcher else ""
     line = python_command([*launcher, *words, "--resume", "--output_dir", str(folder)])

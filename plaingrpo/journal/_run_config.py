@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from plaingrpo import __version__
-from plaingrpo.collate import Plan
 from plaingrpo.config import Config, as_list
 from plaingrpo.data import Demonstrations, Task, name_of
 from plaingrpo.model import Transformer
-from plaingrpo.models import adapter_options, dtype_of
+from plaingrpo.models import adapter_options, dtype_of, file_digest
+from plaingrpo.plan import Plan
+from plaingrpo.program import edited_neighbours
 from plaingrpo.run_folder import FORMAT_VERSION
 
 _LIBRARIES = ("torch", "numpy", "safetensors", "tokenizers")
@@ -38,8 +39,8 @@ def describe(
 
     # What the run makes of options that were left open. Another run from this file leaves them open again.
     in_use = {
-        "generation_batch_size": plan.generation_size,
-        "steps_per_generation": plan.generation_size // (cfg.per_device_train_batch_size * ranks),
+        "generation_batch_size": plan.batch_size,
+        "steps_per_generation": plan.batch_size // (cfg.per_device_train_batch_size * ranks),
         "num_generations_eval": cfg.num_generations,
         "device": model.device.type,
     }
@@ -64,7 +65,7 @@ def _inputs(task: Task, held_out: list[Task]) -> dict[str, Any]:
         "sft_data": None if shown is None else shown.fingerprint(),
         "is_chat": task.chat.has_chats,
         **task.data.reading,
-        "code": functions.digests,
+        "code": functions.digests | {file.name: file_digest(file) for file in edited_neighbours.values()},
         "arguments": functions.arguments,
         "stop_ids": sorted(task.chat.stop_ids),
     }

@@ -27,7 +27,7 @@ class Saver:
         self._cfg = cfg
         self._ranks = ranks
         self._how_to_continue = how_to_continue
-        self._signals = Signals(self._save_on_signal)
+        self.signals = Signals(self._save_on_signal)
         self._lock = threading.RLock()  # held while the weights move, and while they are saved
         self._is_mid_step = False  # the weights are moving, or that has failed half way
         self._marked: Snapshot | None = None
@@ -45,7 +45,7 @@ class Saver:
     @contextmanager
     def _undisturbed(self) -> Iterator[None]:
         """Signals and other threads wait for this block. Under --fsdp, all ranks enter it or none does."""
-        with self._signals.held():
+        with self.signals.held():
             self._ranks.before_moving_weights()  # without the lock: if a rank never comes, a thread must save
             with self._lock:
                 yield
@@ -94,11 +94,11 @@ class Saver:
     def guarding(self) -> Iterator[None]:
         """If an error or a signal ends this block, the last mark is saved, and the user is told so."""
         self._ranks.last_words = self._save_at_the_end
-        with self._signals.listening():
+        with self.signals.listening():
             try:
                 yield
             except BaseException as error:
-                self._signals.is_held = True
+                self.signals.is_held = True
                 cause = self._ranks.announce(error)
                 self._save_and_tell(cause)
                 if cause is error:
@@ -122,7 +122,8 @@ class Saver:
     def _save_at_the_end(self) -> str:
         """Returns the lines that say where the run is saved, and how to go on. Several threads may ask."""
         with self._lock:
-            if self._trouble is None:
+            is_marked_since = self._trouble == "" and self._unsaved() and not self._ranks.fsdp
+            if self._trouble is None or is_marked_since:
                 self._trouble = self._try_to_save()
         if not self._ranks.is_main:
             return ""

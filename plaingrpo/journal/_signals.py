@@ -16,7 +16,7 @@ _forking = threading.local()
 
 
 class Signals:
-    """One run's ear. On a first signal that need not wait, `save` is called in a thread of its own."""
+    """How one run takes signals. A first one that need not wait calls `save`, in a thread of its own."""
 
     def __init__(self, save: Callable[[Interrupted], object]) -> None:
         self.save = save
@@ -38,6 +38,9 @@ class Signals:
     @contextmanager
     def held(self) -> Iterator[None]:
         """A signal waits until this block ends. One that a reward has swallowed is raised again here."""
+        if self.is_held:  # by a block around this one
+            yield
+            return
         self._raise_if_received()
         self.is_held = True
         try:

@@ -4,11 +4,8 @@ The weights and the optimizer's state are large, and only an update moves them, 
 The rest is copied, since the next step may change it and then fail.
 """
 
-import hashlib
-import json
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -18,9 +15,8 @@ from plaingrpo.config import Config
 from plaingrpo.data import Task
 from plaingrpo.journal._checkpoint import Checkpoint
 from plaingrpo.journal._optimizer_state import pack_optimizer, parameter_names, restore_optimizer
+from plaingrpo.journal._own_state import pack_state
 from plaingrpo.journal._progress import Progress
-from plaingrpo.journal._tensor_files import check_storable, raw_bytes
-from plaingrpo.journal._values import pack, unpack
 from plaingrpo.ranks import Ranks
 
 _IMAGES = ("pixel_values", "image_grid_thw")  # of a batch. They are not stored, since the data has them.
@@ -158,61 +154,3 @@ def restore_batch(saved: Checkpoint, task: Task) -> Batch | None:
     for name in _IMAGES:
         columns[name] = [task.data.pixels(row)[name] for row in rows]
     return Batch(**columns)
-
-
-# ---------------------------------------------------------------------------- Journal.state
-
-
-def pack_state(state: dict[Any, Any], tensors: dict[str, Tensor]) -> list[Any]:
-    """Its entries as JSON. What no checkpoint could hold is refused by name."""
-    if not isinstance(state, dict):
-        raise UserError(f"journal.state must stay a dict, and is now of type {type(state).__name__}")
-    entries = []
-    for n, (key, value) in enumerate(state.items()):
-        its_tensors: dict[str, Tensor] = {}
-        try:
-            entries.append(pack([key, value], f"state.{n}", its_tensors))
-            for tensor in its_tensors.values():
-                check_storable(tensor)
-        except UserError as error:
-            raise UserError(f"in journal.state[{key!r}], {error}") from None
-        except RecursionError:
-            raise UserError(f"journal.state[{key!r}] holds itself, or is nested too deeply to save") from None
-        tensors |= its_tensors
-    return entries
-
-
-def restore_state(state: dict[Any, Any], saved: Checkpoint, device: torch.device, ranks: Ranks) -> None:
-    """A dict, list or tensor that is there already is filled in place: the program may have a name for it."""
-    if saved.content["journal_state"] is None:
-        return
-    restored = dict(unpack(saved.content["journal_state"], saved.tensor, device))
-    for key, value in restored.items():
-        present = state.get(key)
-        if isinstance(present, dict) and isinstance(value, dict):
-            present.clear()
-            for inner_key, x in value.items():  # a Counter's `update` would add
-                present[inner_key] = x
-        elif isinstance(present, list) and isinstance(value, list):
-            present[:] = value
-        elif isinstance(present, Tensor) and _is_like(present, value):
-            present.detach().copy_(ranks.shard_like(value, present))
-        else:
-            continue
-        restored[key] = present
-    state.clear()
-    state.update(restored)
-
-
-def _is_like(tensor: Tensor, value: Any) -> bool:
-    return isinstance(value, Tensor) and value.shape == tensor.shape and value.dtype == tensor.dtype
-
-
-def state_digest(state: dict[Any, Any]) -> str:
-    """For comparing it between ranks. Sharded tensors are meant to differ, and are left out."""
-    tensors: dict[str, Tensor] = {}
-    digest = hashlib.sha256(json.dumps(pack_state(state, tensors)).encode())
-    for tensor in tensors.values():
-        if type(tensor.detach()) is Tensor:
-            digest.update(raw_bytes(tensor))
-    return digest.hexdigest()

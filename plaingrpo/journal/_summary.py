@@ -1,16 +1,14 @@
 """What a run prints: its plan, a line for a record, and the summary at the end."""
 
-import math
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from plaingrpo import fast, run_folder, variants
-from plaingrpo.config import PRESETS, RECIPES, Config, as_flags
+from plaingrpo import run_folder, variants
+from plaingrpo.config import PRESETS, Config, as_flags
 from plaingrpo.console import count, excerpt
-from plaingrpo.data import WARM_UP
+from plaingrpo.data import warm_up_of
 from plaingrpo.journal._resume_command import python_command
-from plaingrpo.model import Transformer
 from plaingrpo.plan import Plan
 
 _SHOWN = {  # a record's metrics that are printed, and their words
@@ -26,22 +24,17 @@ _PROMPT_WIDTH = 76
 _REPLY_WIDTH = 52
 
 
-def updates(every: float, steps: int) -> float:
-    """An option such as --save_steps as a number of updates. Below 1, it is a share of the run."""
-    return every if every >= 1 else math.ceil(every * steps)
-
-
 # ---------------------------------------------------------------------------- at the start
 
 
-def opening(cfg: Config, plan: Plan, ranks: int, model: Transformer) -> str:
-    return "\n".join([*recipes(cfg), *setting(cfg, plan, ranks, model)])
+def opening(cfg: Config, plan: Plan, ranks: int) -> str:
+    return "\n".join([*recipes(cfg), *setting(cfg, plan, ranks)])
 
 
 def recipes(cfg: Config) -> list[str]:
     """What --task and --like stand for."""
     lines = []
-    for flag, table in {"task": RECIPES, "like": PRESETS}.items():
+    for flag, table in {"task": cfg.recipes, "like": PRESETS}.items():
         chosen = getattr(cfg, flag)
         if not table.get(chosen):
             continue
@@ -55,9 +48,9 @@ def recipes(cfg: Config) -> list[str]:
     return lines
 
 
-def setting(cfg: Config, plan: Plan, ranks: int, model: Transformer) -> list[str]:
-    """The batches, the kernels, and any equation that is not grpo.py's."""
-    lines = [_plan(cfg, plan, ranks), fast.describe_kernels(model)]
+def setting(cfg: Config, plan: Plan, ranks: int) -> list[str]:
+    """The batches, and any equation that is not grpo.py's."""
+    lines = [_plan(cfg, plan, ranks)]
     replaced = [equation(number) for number in variants.replaced_equations(cfg)]
     if replaced:
         lines.append(f"Equations: plaingrpo/variants.py stands in for {', '.join(replaced)}.")
@@ -72,14 +65,14 @@ def equation(number: int) -> str:
 def _plan(cfg: Config, plan: Plan, ranks: int) -> str:
     if not plan.steps:
         return f"Plan: no updates, only {'the warm-up' if cfg.sft_file else 'evaluation'}."
-    prompts = count(plan.generation_size // cfg.num_generations, "prompt")
-    batch = f"{prompts} × {cfg.num_generations} = {plan.generation_size} completions at a time"
+    prompts = count(plan.rows_in_batch, "prompt")
+    batch = f"{prompts} × {cfg.num_generations} = {plan.batch_size} completions at a time"
     if cfg.num_iterations > 1:
         batch += f", used {cfg.num_iterations} times"
     update = f"{count(cfg.gradient_accumulation_steps, 'micro-batch')} of {cfg.per_device_train_batch_size}"
     if ranks > 1:
         update += f" on each of {ranks} ranks"
-    epochs = f"{plan.steps / plan.steps_per_epoch:.3g} epochs of {count(plan.rows, 'prompt')}"
+    epochs = f"{plan.steps / plan.steps_in_epoch:.3g} epochs of {count(plan.row_count, 'prompt')}"
     return f"Plan: {batch}; {update} in an update; {count(plan.steps, 'update')} ({epochs})."
 
 
@@ -102,7 +95,7 @@ def warm_up(cfg: Config, losses: list[float], seconds: float) -> list[str]:
     if cfg.sft_file:
         detail = f"with the loss going from {losses[0]:.3g} to {losses[-1]:.3g}"
     else:
-        _, share_right = WARM_UP[str(cfg.task)]
+        _, share_right = warm_up_of(cfg)
         detail = f"{share_right:.0%} of them right" if share_right else "random guesses"
     steps = count(len(losses), "supervised step")
     return [f"Warm-up: {steps} in {seconds:.0f} s on demonstrations, {detail}. It gave step 0."]

@@ -13,7 +13,7 @@ from plaingrpo.journal._checkpoint import Checkpoint
 from plaingrpo.journal._progress import Progress
 from plaingrpo.journal._saver import Saver
 from plaingrpo.journal._snapshot import Snapshot, Training
-from plaingrpo.journal._summary import updates
+from plaingrpo.plan import as_steps
 from plaingrpo.ranks import Ranks
 
 
@@ -30,7 +30,7 @@ class SavedSteps(supervised.Steps):
         saved: Checkpoint | None,
     ) -> None:
         super().__init__(batches)
-        self._save_every = updates(cfg.save_steps, len(batches))
+        self._save_every = as_steps(cfg.save_steps, len(batches))
         self._ranks = ranks
         self._saver = saver
         self._make_training = training

@@ -4,7 +4,8 @@ import random
 from collections.abc import Callable
 
 from plaingrpo import UserError
-from plaingrpo.grpo import Config, warm_up
+from plaingrpo.config import Config
+from plaingrpo.core import warm_up
 from plaingrpo.models import Loaded, character_model, open_from
 
 _EXAMPLES_IN_A_STEP = 64

@@ -41,14 +41,10 @@ class Chat:
         self.sizes = source.decoder
         self.tokenizer = Tokenizer(source)
         self.variables = variables or {}
-        self.template = Template(
-            source.name, find_templates(source), self.tokenizer.named | self.variables, bare, date.today()
-        )
+        template = Template(source.name, find_templates(source), self.tokenizer.named, bare, date.today())
+        self.template = template.with_variables(self.variables)
         self.has_chats = self.template.text is not None  # `with_data` narrows this to what the data holds
         self.processor = Processor(source, splitting) if source.has_vision else None
-        for name in self.variables:
-            if not any(name in text for text in self.template.texts.values()):
-                raise UserError(f"--chat_template_kwargs: the template of {source.name} never uses {name}")
 
     def _with(self, **changes: Any) -> "Chat":
         other = copy(self)

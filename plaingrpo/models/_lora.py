@@ -17,10 +17,9 @@ from torch import Tensor, nn
 from plaingrpo import UserError
 from plaingrpo.config import Config, as_flags
 from plaingrpo.console import count
-from plaingrpo.model import Transformer
+from plaingrpo.model import Transformer, stored_name
 from plaingrpo.models._chat import Chat
 from plaingrpo.models._source import ADAPTER_FILES, Source, read_json
-from plaingrpo.models._weights import stored_name
 from plaingrpo.ranks import ALONE, Ranks
 
 _CONFIG_FILE, _WEIGHTS_FILE = ADAPTER_FILES

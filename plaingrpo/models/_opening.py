@@ -16,7 +16,7 @@ from plaingrpo.models._chat_options import chat_for
 from plaingrpo.models._lora import adapted, add_adapter, check_targets, load_adapter, trained_adapters_in
 from plaingrpo.models._saving import check_loads_back
 from plaingrpo.models._source import Source, open_source
-from plaingrpo.models._tiny import tiny_model
+from plaingrpo.models._tiny import tiny_source
 from plaingrpo.models._vision import Vision
 from plaingrpo.models._weights import dtype_of, load_model, set_dtype, weight_dtype
 from plaingrpo.ranks import Ranks
@@ -60,7 +60,7 @@ def open_from(cfg: Config, source: Source | None = None, ranks: Ranks | None = N
     is_tiny = source is None and not cfg.model  # it gains nothing from an accelerator
     device = _pick_device(cfg.device or ("cpu" if is_tiny else None), cfg.dtype)
     if source is None:
-        source = open_source(cfg.model, cfg.model_revision) if cfg.model else tiny_model(cfg.task)
+        source = open_source(cfg.model, cfg.model_revision) if cfg.model else tiny_source(cfg)
         if not cfg.resume:  # a stored run goes on from what it began with
             _refuse_unused_weights(source)
     if ranks and ranks.fsdp and source.has_vision:
@@ -70,6 +70,8 @@ def open_from(cfg: Config, source: Source | None = None, ranks: Ranks | None = N
     # Matrices that will shrink wait in their file until then, so that they are never all in float32.
     mapped = ranks is not None and _will_shrink(cfg, source, ranks)
     model = load_model(source, weight_dtype(cfg.dtype), device, cfg.seed, wants_twins, mapped)
+    if is_tiny and cfg.task == "sort":
+        model.load_state_dict(cfg.program.module.tiny_model(model.config.vocab_size, cfg.seed).state_dict())
     if source.adapter:
         load_adapter(model, source.adapter)
     return Loaded(model, chat)

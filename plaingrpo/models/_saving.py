@@ -10,11 +10,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from plaingrpo import UserError, run_folder
-from plaingrpo.model import Transformer
+from plaingrpo.model import Transformer, stored_name
 from plaingrpo.models._chat import Chat
 from plaingrpo.models._lora import plain_name, plain_weights, trained_adapters_in
 from plaingrpo.models._source import ADAPTER_CONFIG, Source, read_source
-from plaingrpo.models._weights import stored_name, write_config_files
+from plaingrpo.models._weights import write_config_files
 from plaingrpo.ranks import ALONE, Ranks
 
 _CHANGE_NO_LOGIT = ("tie_word_embeddings", "max_position_embeddings", "pad_token_id")

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from plaingrpo import UserError, run_folder
-from plaingrpo.model import ModelConfig
-from plaingrpo.models._architecture import decoder_config, has_vision
+from plaingrpo.model import ModelConfig, read_config, weight_files
 from plaingrpo.models._hub import model_folder
+from plaingrpo.program import refusals
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors")
@@ -63,31 +63,31 @@ class Source:
     @property
     def decoder(self) -> ModelConfig:
         """The decoder that config.json describes."""
-        return decoder_config(self.config, self.name)
+        with refusals(f"{self.name}: "):
+            return read_config(self.decoder_settings)
+
+    @property
+    def decoder_settings(self) -> dict[str, Any]:
+        """The part of config.json that describes the decoder."""
+        config = self.config
+        if not self.has_vision:
+            return config
+        of_both = {"tie_word_embeddings": None, "quantization_config": None, "is_causal": True}
+        outer = {name: config.get(name, default) for name, default in of_both.items()}
+        inner = config.get("text_config")
+        inner = inner if isinstance(inner, dict) else {}
+        outer["is_causal"] = outer["is_causal"] and inner.get("is_causal", True)
+        return {"model_type": "llama"} | inner | outer
 
     @property
     def has_vision(self) -> bool:
-        return has_vision(self.config)
-
-    def weight_files(self) -> list[Path]:
-        if self.folder is None:
-            return []
-        if (self.folder / "model.safetensors").exists():
-            return [self.folder / "model.safetensors"]
-        try:
-            index = json.loads((self.folder / "model.safetensors.index.json").read_bytes())
-            names = set(index["weight_map"].values())
-            return [self.folder / name for name in sorted(names)]
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise UserError(
-                f"{self.name} has no model.safetensors and no readable model.safetensors.index.json. "
-                "Pickled weights (.bin, .pt) are never loaded: convert them to safetensors."
-            ) from error
+        return self.config.get("model_type") == "idefics3"
 
     @cached_property
     def weights_digest(self) -> str:
         """Of the weights without any adapter. It is taken once, when a run begins."""
-        return "".join(map(file_digest, self.weight_files()))
+        with refusals():
+            return "".join(map(file_digest, weight_files(self.folder) if self.folder else []))
 
     def fingerprint(self) -> str:
         """A digest of the files that we read. Others may appear at any time, as in the hub's shared cache."""
@@ -159,7 +159,7 @@ def open_source(name: str, revision: str | None = None, is_base: bool = False) -
             f"FOLDER with its newest model, from: {command}"
         )
     if "config.json" in source.files:
-        decoder_config(source.config, name)  # so that an unsupported model costs no download of its weights
+        _ = source.decoder  # it refuses an unsupported model, before any download of the weights
     elif not is_adapter:
         raise UserError(f"{name} is not a model folder: it has no config.json")
 

@@ -5,6 +5,7 @@ many places: a search stops at the next place where the same pattern could start
 """
 
 import re
+import unicodedata
 
 from plaingrpo.rewards._units import ABBREVIATIONS, CURRENCIES
 
@@ -56,7 +57,7 @@ _REWRITES = _NUMBERS + _MONEY + _STYLES + _FORMULAS
 
 
 def plain(text: str) -> str:
-    text = text.translate(_CHARACTERS)
+    text = unicodedata.normalize("NFC", text).translate(_CHARACTERS)  # macOS stores accents apart
     for pattern, replacement in _REWRITES:
         text = re.sub(pattern, replacement, text)
     return text.strip()

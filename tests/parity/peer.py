@@ -9,8 +9,8 @@ from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 from trl.trainer import grpo_trainer
 
-from plaingrpo import grpo
-from plaingrpo.models._weights import stored_name
+from plaingrpo import core
+from plaingrpo.model import stored_name
 
 import helpers
 
@@ -41,7 +41,7 @@ def run_trl(model, rows, completions, rewards, options, monkeypatch, prepare=lam
 
 def run_ours(options, monkeypatch):
     """As `run_trl`. Gradients are taken where TRL's are: just before the optimizer steps."""
-    grads, make = [], grpo.make_optimizer
+    grads, make = [], core.make_optimizer
 
     def watched(model, cfg):
         named = {stored_name(model, name): p for name, p in model.named_parameters() if p.requires_grad}
@@ -51,7 +51,7 @@ def run_ours(options, monkeypatch):
         )
         return optimizer
 
-    monkeypatch.setattr(grpo, "make_optimizer", watched)
+    monkeypatch.setattr(core, "make_optimizer", watched)
     done = helpers.run(options)
     return SimpleNamespace(records=done.records(), grads=grads, weights=done.weights, folder=done)
 

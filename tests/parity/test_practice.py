@@ -35,7 +35,8 @@ def test_every_option_of_trl_is_ours_or_in_the_table_and_its_default_is_accepted
     theirs = {x.name: x.default for x in fields if x.init and x.name not in declared(Config)}
     assert not theirs.keys() - _trl.TABLE.keys()
     given = {name: x for name, x in theirs.items() if x is not dataclasses.MISSING} | {"dataset_name": "a/b"}
-    assert _trl.translate(given, given, {})[2] == []
+    given = _trl.without_idle(given, given, is_for_trl=True)
+    assert _trl.translate(given, given, {}).faults == []
 
 
 @pytest.mark.parametrize("is_chat", [False, True])

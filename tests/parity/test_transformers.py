@@ -11,10 +11,9 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 
 from plaingrpo import models
 from plaingrpo.audit import assert_matches, load_cases
-from plaingrpo.data import _built_in
 from plaingrpo.data._loader import Loader
 from plaingrpo.grpo import Config
-from plaingrpo.models._weights import stored_name
+from plaingrpo.model import stored_name
 from plaingrpo.sampler import Sampling, sample
 
 import helpers
@@ -126,9 +125,8 @@ def test_peft_opens_the_adapter(kind, request):
 
 
 @pytest.mark.parametrize("task", ["sort", "shapes"])
-def test_transformers_opens_a_built_in_model(task, monkeypatch):
-    monkeypatch.setitem(_built_in.WARM_UP, task, (2, 0.3))
-    final = run({"task": task, "max_steps": 1}).path / "final"
+def test_transformers_opens_a_built_in_model(task):
+    final = run({"task": task, "max_steps": 1, "sft_steps": 2}).path / "final"
     theirs = (AutoModelForCausalLM if task == "sort" else AutoModelForImageTextToText).from_pretrained(final)
     with torch.no_grad():
         assert_same_logits_and_gradients(open_model(final, torch.float32), theirs, IDS % 8 + 4)

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 from trl import GRPOConfig, GRPOTrainer
 
-from plaingrpo import UserError, grpo
+from plaingrpo import UserError, core, grpo
 from plaingrpo.config import declared
 from plaingrpo.sampler import Completion, Sampling, sample
 
@@ -101,7 +101,7 @@ def both(model, rows, completions, options, monkeypatch, stops=(END,)):
             for p in prompts
         ]
 
-    monkeypatch.setattr(grpo, "sample", fixed)
+    monkeypatch.setattr(core, "sample", fixed)
     ours = run_ours(
         options | {"model": model, "train_file": write_rows("rows.jsonl", rows), "reward": [first, second]},
         monkeypatch,

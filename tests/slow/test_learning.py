@@ -2,6 +2,7 @@
 
 import random
 
+from plaingrpo.config import Config
 from plaingrpo.data import _built_in
 
 from helpers import run, write_rows
@@ -21,7 +22,8 @@ def test_shapes_is_learned_from_the_pictures():
     pictures = [str(done.path / line["images"][0]) for line in held]
     random.Random(0).shuffle(pictures)
     rows = [
-        row | {"image": picture} for row, picture in zip(_built_in.rows("shapes")[1], pictures, strict=True)
+        row | {"image": picture}
+        for row, picture in zip(_built_in.rows(Config(task="shapes"))[1], pictures, strict=True)
     ]
     options = {"model": done.path / "final", "eval_file": write_rows("shuffled.jsonl", rows), "max_steps": 0}
     [shuffled] = run(

@@ -40,6 +40,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
+from plaingrpo.kernels import for_training
 from torch import Tensor, nn
 
 from plaingrpo import UserError, out_of_memory, variants
@@ -59,7 +60,6 @@ from plaingrpo.collate import (
 )
 from plaingrpo.data import Task, open_tasks
 from plaingrpo.journal import Journal, explain
-from plaingrpo.kernels import for_training
 from plaingrpo.model import Transformer
 from plaingrpo.models import Chat, Loaded, make_trainable, open_model
 from plaingrpo.ranks import ALONE, Ranks, join_ranks

@@ -6,43 +6,54 @@ The numbers come from the functions that training calls, and the equations from 
 import math
 import os
 import re
-from dataclasses import dataclass, replace
-from types import SimpleNamespace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from plaingrpo import UserError, variants
-from plaingrpo.collate import Batch, per_token, prefix_tree
+from plaingrpo.collate import Batch, Portion, per_token, prefix_tree
 from plaingrpo.config import Config
 from plaingrpo.console import count, excerpt, say, wrapped_to
+from plaingrpo.core import Record
 from plaingrpo.data import Task, open_tasks
-from plaingrpo.journal import _summary
-from plaingrpo.journal._explain_layout import INDENT, WIDTH, spans, stage, table, text_of, token_table
-from plaingrpo.model import Transformer, sequences
+from plaingrpo.explain_layout import INDENT, WIDTH, spans, stage, table, text_of, token_table
+from plaingrpo.journal import summary
+from plaingrpo.model import sequences
 from plaingrpo.models import open_model
 from plaingrpo.plan import Plan
+from plaingrpo.policy import Policy
+from plaingrpo.program import refusals
+from plaingrpo.supervised import prepare
 
 _TRIES = 8  # prompts to try for a group that does not tie
 _PROMPT_LENGTH = 450  # characters that are shown of it
 
 
-@dataclass
-class _Step:
-    """What is being explained."""
+class _Step(Policy):
+    """A policy that keeps what the stages of its one step have found."""
 
-    grpo: SimpleNamespace  # the stages
-    cfg: Config
-    model: Transformer
+    __slots__ = ("before", "loss", "norm", "rate", "task")
     task: Task
-    batch: Batch
+
+    def backward(self, batch: Batch, portion: Portion) -> Record:
+        self.before = self.log_probs()
+        record = super().backward(batch, portion)
+        self.loss: float = record["loss"]
+        return record
+
+    def clip_gradient(self) -> Tensor:
+        self.norm = super().clip_gradient()
+        return self.norm
+
+    def update(self, rate: float) -> None:
+        self.rate = rate
+        super().update(rate)
 
     def log_probs(self) -> Tensor:
         """Under the weights as they are now."""
-        size = self.cfg.per_device_train_batch_size
-        logps: Tensor = self.grpo.frozen_log_probs(self.model, self.batch, size, self.cfg)[0]
-        return logps
+        return self.frozen_log_probs(self.model, self.batch)[0]
 
     def show_tokens(self, columns: dict[str, Tensor]) -> None:
         """Of the best and the worst completion."""
@@ -53,70 +64,82 @@ class _Step:
     def show_equation(self, number: int) -> None:
         """Quote it from the docstring of grpo.py, or of the copy."""
         if number in variants.replaced_equations(self.cfg):
-            say(f"{INDENT}Here plaingrpo/variants.py stands in for {_summary.equation(number)}.")
+            say(f"{INDENT}Here plaingrpo/variants.py stands in for {summary.equation(number)}.")
             return
-        docstring = vars(self.grpo).get("__doc__") or ""
+        docstring = self.cfg.program.module.__doc__ or ""
         found = re.search(rf"^ *\({number}\) \w+ +(.*)", docstring, re.MULTILINE)
         if found:
             say(f"{INDENT}({number})  {re.sub('  +', '  ', found[1])}")
 
 
+class _OneStep(Plan):
+    """One step, on the first row of the data that is not skipped, and no evaluation."""
+
+    skipped = 0
+
+    def rows(self, batch_number: int) -> list[int]:
+        return super().rows(self.skipped)
+
+    def evaluates_at(self, step: int) -> bool:
+        return False
+
+
 @wrapped_to(WIDTH)
-def explain(cfg: Config, stages: dict[str, Any]) -> None:
-    """Print one step, and write nothing. `stages` are the functions of grpo.py or of a copy, by name."""
+@refusals()
+def explain(cfg: Config) -> None:
+    """Print one step of the program's own `train`, and write nothing."""
     if os.getenv("WORLD_SIZE", "1") != "1":
         raise UserError("--explain runs in one process: start it without torchrun")
     if not (cfg.task or cfg.train_file or cfg.replay):
         raise UserError("--explain shows a GRPO step, so it needs --train_file or --task")
-    grpo = SimpleNamespace(**stages)
-    recipes = _summary.recipes(cfg)
+    recipes = summary.recipes(cfg)
     cfg = _for_one_group(cfg)
     model, chat = open_model(cfg.for_ranks(1))
     task, _ = open_tasks(cfg, chat)
-    plan = Plan(cfg, task.epoch_size, 1, task.recorded_groups)
-    say("\n".join([*recipes, *_summary.setting(cfg, plan, 1, model)]))
-    grpo.prepare(model, task.demonstrations(), cfg)
+    plan = _OneStep(cfg, task.epoch_size, 1, task.recorded_groups)
+    say("\n".join([*recipes, *summary.setting(cfg, plan, 1)]))
+    prepare(model, task.demonstrations(), cfg)
 
-    step = _Step(grpo, cfg, model, task, _group_that_teaches(grpo, cfg, model, task, plan))
+    _skip_tied_groups(Policy.of(model, cfg), task, plan)
+    step = _Step.of(model, cfg)
+    step.task = task
+    step.plan = plan
+    list(cfg.program.module.train(step, task, None, plan))
     _show_samples(step)
     _show_advantages(step)
     _show_pack(step)
-    before = step.log_probs()
-    loss = _show_loss(step, before)
-    _show_update(step, before, loss)
+    _show_loss(step)
+    _show_update(step)
 
 
 def _for_one_group(cfg: Config) -> Config:
     """The same options, but for a run of one update on one group."""
-    size = cfg.per_device_train_batch_size
+    size = math.gcd(cfg.per_device_train_batch_size, cfg.num_generations)
     return replace(
         cfg,
         generation_batch_size=cfg.num_generations,
-        per_device_train_batch_size=size if cfg.num_generations % size == 0 else cfg.num_generations,
-        gradient_accumulation_steps=1,
+        per_device_train_batch_size=size,
+        gradient_accumulation_steps=cfg.num_generations // size,
         steps_per_generation=None,
         num_iterations=1,
+        dynamic_sampling=False,
+        warmup_steps=0,
         max_steps=1,
     )
 
 
-def _group_that_teaches(
-    grpo: SimpleNamespace, cfg: Config, model: Transformer, task: Task, plan: Plan
-) -> Batch:
-    """The first with an advantage, or else the last that was tried."""
-    reference = grpo.make_reference(model, cfg)
+def _skip_tied_groups(policy: Policy, task: Task, plan: _OneStep) -> None:
+    """Move the plan on to the first group with an advantage, or else to the last that was tried."""
     tries = min(_TRIES, len(task))
     for skipped in range(tries):
-        rollouts = grpo.roll_out(model, task, plan.prompts(skipped), f"{cfg.seed} train 0", cfg)
-        rollouts = grpo.score(rollouts, task, cfg)
-        weighed = grpo.weigh(rollouts, task, cfg, next(plan.parts(0)))
-        batch: Batch = grpo.add_frozen_log_probs(model, reference, weighed, cfg)
+        plan.skipped = skipped
+        rollouts = policy.roll_out(task, plan.rows(0), f"{policy.cfg.seed} train 0")
+        batch = policy.weigh(policy.score(rollouts, task))
         if _mean_advantages(batch).any() or _token_advantages(batch).any():
             if skipped:
                 say(f"\nSkipped {count(skipped, 'group')} whose rewards all tied: those teach nothing.")
-            return batch
+            return
     say(f"\nTried {count(tries, 'group')}, and all tied. This is the last: watch it teach nothing.")
-    return batch
 
 
 def _token_advantages(batch: Batch) -> Tensor:
@@ -138,7 +161,7 @@ def _show_samples(step: _Step) -> None:
     batch = step.batch
     chat = step.task.chat
     prompt = batch.prompt_ids[0]
-    stage("1. Prompt", "plaingrpo/data: Task.prompt", f"{count(len(prompt), 'token')}:")
+    stage("1. Prompt", "grpo.py: Task.prompt", f"{count(len(prompt), 'token')}:")
     say(INDENT + excerpt(text_of(chat, prompt), _PROMPT_LENGTH))
 
     if cfg.replay:
@@ -147,7 +170,7 @@ def _show_samples(step: _Step) -> None:
         text = f"The model answers {cfg.num_generations} times at temperature {cfg.temperature:g}."
     if not batch.is_last_step.all():
         text += " Each turn of an episode is a completion of its own."
-    stage("2. Samples", "grpo.py: roll_out", text)
+    stage("2. Samples", "grpo.py: Policy.roll_out", text)
     trained = batch.loss_mask.sum(1).tolist()
     lines = [[n, text_of(chat, ids), len(ids), trained[n]] for n, ids in enumerate(batch.completion_ids)]
     table(["i", "completion", "tokens", "trained"], lines, text_width=54, number_width=9)
@@ -155,7 +178,7 @@ def _show_samples(step: _Step) -> None:
     source = "the replay" if cfg.replay else ", ".join(step.task.functions.scorer.functions)
     if cfg.multi_objective_aggregation == "normalize_then_sum":
         source += ", each normalised first"
-    stage("3. Rewards", "grpo.py: score", f"From {source}. A dash is unscored, or not the last turn.")
+    stage("3. Rewards", "grpo.py: Policy.score", f"From {source}. A dash is unscored, or not the last turn.")
     say(INDENT + "  ".join("-" if math.isnan(R) else f"{R:.4g}" for R in batch.rewards.tolist()))
 
 
@@ -212,17 +235,15 @@ def _show_pack(step: _Step) -> None:
 # ---------------------------------------------------------------------------- the loss and the update
 
 
-def _show_loss(step: _Step, logps: Tensor) -> float:
-    """This also adds the gradient to the weights. Returns the loss."""
+def _show_loss(step: _Step) -> None:
     cfg = step.cfg
     batch = step.batch
-    *_, trained_loss = step.grpo.backward(step.model, batch, cfg)
-    total = float(trained_loss.total)
+    logps = step.before
 
     # The loss once more, now as a function of the log-probs alone, for its gradient at each token.
     batch.old_logps = logps
     leaf = logps.clone().requires_grad_()
-    loss = step.grpo.batch_loss(leaf, batch, cfg)
+    loss = step.batch_loss(leaf, batch)
     [gradient] = torch.autograd.grad(loss.total, leaf)
 
     stage("7. Log-probs", "grpo.py: log_probs", "Of the best and worst completion, beside the sampler's.")
@@ -256,14 +277,13 @@ def _show_loss(step: _Step, logps: Tensor) -> float:
     )
 
     text = (
-        f"The weighted sum of all terms is {total:z.6g}. The value says little, since positive and negative "
-        "advantages cancel. Its gradient is what counts."
+        f"The weighted sum of all terms is {step.loss:z.6g}. The value says little, since positive and "
+        "negative advantages cancel. Its gradient is what counts."
     )
     if cfg.entropy_coef:
         text += " It includes the entropy bonus."
-    stage("10. Loss", "grpo.py: backward", text)
+    stage("10. Loss", "grpo.py: Policy.backward", text)
     step.show_equation(5)
-    return total
 
 
 def _terms(loss: Any, cfg: Config) -> dict[str, Tensor]:
@@ -278,23 +298,20 @@ def _terms(loss: Any, cfg: Config) -> dict[str, Tensor]:
     return columns
 
 
-def _show_update(step: _Step, before: Tensor, loss: float) -> None:
+def _show_update(step: _Step) -> None:
     cfg = step.cfg
     batch = step.batch
-    rate = step.grpo.learning_rate(replace(cfg, warmup_steps=0), 0, 1)
-    norm = step.grpo.clip_gradient(step.model, cfg, loss)
-    optimizer = step.grpo.make_optimizer(step.model, cfg)
-    step.grpo.update(optimizer, rate)
+    norm = float(step.norm)
     text = f"It is {norm:.6g}"
     if 0 < cfg.max_grad_norm < norm:
         text += f", which is scaled down to {cfg.max_grad_norm:g}"
-    text += f". {type(optimizer).__name__} then steps at the full rate, {rate:g}."
-    stage("11. Gradient norm", "grpo.py: clip_gradient", text)
+    text += f". {type(step.optimizer).__name__} then steps at the full rate, {step.rate:g}."
+    stage("11. Gradient norm", "grpo.py: Policy.clip_gradient", text)
 
     after = step.log_probs()
     text = "A positive advantage pushes one up, and a negative one down. They share weights, so some resist."
-    stage("12. How each completion's probability moved", "grpo.py: update", text)
-    old = before.nansum(1)
+    stage("12. How each completion's probability moved", "grpo.py: Policy.update", text)
+    old = step.before.nansum(1)
     new = after.nansum(1)
     numbers = torch.stack([_mean_advantages(batch), old, new, (new - old).exp()], 1).tolist()
     lines = []
@@ -306,4 +323,4 @@ def _show_update(step: _Step, before: Tensor, loss: float) -> None:
     effect = "has its weight capped" if cfg.loss_type == "cispo" else "gets no push from its advantage"
     text = f"With --num_iterations 2 the next update would see these ratios. A clipped token {effect}."
     stage("13. If the group were used again", "grpo.py: grpo_loss", text)
-    step.show_tokens(_terms(step.grpo.batch_loss(after, batch, cfg), cfg))
+    step.show_tokens(_terms(step.batch_loss(after, batch), cfg))

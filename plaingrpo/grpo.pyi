@@ -1,2 +1,0 @@
-from grpo import *
-from grpo import _sampling as _sampling
