@@ -306,14 +306,10 @@ class Policy:
             loss = portion.scale * loss
             loss.backward()
             total += loss.item()
-            all_logps[place] = logps.detach()
-            all_entropy[place] = entropy.detach()
+            all_logps[place] = logps.detach().where(b.loss_mask, math.nan)
+            all_entropy[place] = entropy.detach().where(b.loss_mask, math.nan)
         batch.old_logps[indices] = trained.old_logps_or(all_logps)  # a first use gives π_old for any second
-        return {
-            "loss": total,
-            "logps": all_logps.where(trained.loss_mask, math.nan),
-            "entropy": all_entropy.where(trained.loss_mask, math.nan),
-        }
+        return {"loss": total, "logps": all_logps, "entropy": all_entropy}
 
     def batch_loss(self, logps: Tensor, batch: Batch) -> Loss:
         """`grpo_loss` of these log-probs, with everything else taken from the batch."""

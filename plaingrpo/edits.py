@@ -44,7 +44,7 @@ def _text(code: CodeType | None) -> str:
 
 def digest(module: object, name: str) -> str:
     """Of a function, or of a class's methods, as they are now. So it also sees a patch at run time."""
-    definition = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
+    definition = reduce(lambda owner, part: getattr(owner, part, None), filter(None, name.split(".")), module)
     members = vars(definition).values() if isinstance(definition, type) else [definition]
     functions = [inspect.unwrap(x.fget if isinstance(x, property) else x) for x in members]  # type: ignore[arg-type]
     texts = [_text(getattr(function, "__code__", None)) for function in functions if callable(function)]

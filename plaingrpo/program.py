@@ -101,8 +101,8 @@ def _use_if_edited(name: str, file: Path) -> None:
         return
     if f"plaingrpo.{name}" in sys.modules:
         raise UserError(
-            f"{file} is edited, but this process has already loaded {in_use}. Call plaingrpo.config.config_of "
-            "before you import the rest of plaingrpo, and on the files of one folder only."
+            f"{file} is edited, but this process has already loaded {in_use}. Call config_of from "
+            "plaingrpo.config before you import the rest of plaingrpo, and on one folder's files only."
         )
     edited_neighbours[name] = file
 

@@ -105,3 +105,10 @@ def pictures(base, vlm):
 @pytest.fixture
 def episodes(base):
     return base | {"env": helpers.function("ragged_env"), "max_turns": 3}
+
+
+@pytest.fixture
+def padding_idx():
+    """For pins from when looking up the pad token gave its embedding no gradient."""
+    with helpers.padding_idx():
+        yield

@@ -9,7 +9,9 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -88,6 +90,17 @@ def write_model(folder, vision=False, bos=False, template=TEMPLATE, files=None, 
     made = load_model(source, torch.float32, torch.device("cpu"))
     save_model(made, dict(made.named_parameters()), source, Path(folder))
     return Path(folder).absolute()
+
+
+@contextmanager
+def padding_idx(token=END):
+    def build(*arguments, real=fast.build):
+        made = real(*arguments)
+        made.embed_tokens.padding_idx = token
+        return made
+
+    with mock.patch.object(fast, "build", build):
+        yield
 
 
 def open_model(folder, dtype=torch.float64):

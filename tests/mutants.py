@@ -206,7 +206,7 @@ MUTANTS = {
         'if self._optimizer and saved.content["optimizer"] and ranks.trains:',
         "if False:",
     ),
-    "resume doubles log lines": ("resume", "file.truncate(sizes.get(name, 0))", "pass"),
+    "resume doubles log lines": ("resume", "file.truncate(size)", "pass"),
     "resume loses the order of prompts": (
         "resume -k boundary",
         "while self._epoch < epoch:",
@@ -229,7 +229,11 @@ MUTANTS = {
         "math.comb(n - right, k) / math.comb(n, k)",
         "(1 - right / n) ** k",
     ),
-    "clipping is counted where it does not bind": ("objective", "(plain.ratio > high) & (A > 0)", "(plain.ratio > high)"),
+    "clipping is counted where it does not bind": (
+        "objective",
+        "(plain.ratio > high) & (A > 0)",
+        "(plain.ratio > high)",
+    ),
     "the sampler's softmax leaves out spare rows": (
         "train -k beyond",
         "_draw(model.lm_head(hidden),",
@@ -273,7 +277,11 @@ MUTANTS = {
         "id(pixels) if len(pixels) else None",
         "len(pixels)",
     ),
-    "a term of one's own misses tied groups": ("edits -k tied", "entropy = fast.without_zero_gradient(entropy)", "entropy = entropy.detach()"),
+    "a term of one's own misses tied groups": (
+        "edits -k tied",
+        "entropy = fast.without_zero_gradient(entropy)",
+        "entropy = entropy.detach()",
+    ),
     "the KL takes the policy's normaliser": (
         "variants",
         "batch.weights, batch.kl_weights",

@@ -138,4 +138,4 @@ def test_under_bfloat16_frozen_matrices_are_stored_so_if_that_loses_nothing(base
 
 def test_tf32_on_a_cpu_gets_a_note(base, capsys):
     run(base, tf32=True, max_steps=1)
-    assert "--tf32 does nothing on cpu" in capsys.readouterr().out
+    assert "--tf32 does nothing" in capsys.readouterr().out

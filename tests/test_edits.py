@@ -151,7 +151,7 @@ ACTING = {
     "lengths.sum().clamp(min=1)": "(lengths + 1)",
     "-torch.minimum(ratio * A, ratio.clamp(low, high) * A)": "-ratio * A",
     "rollout.reward = task.reward_of(rollout)": "rollout.reward = task.reward_of(rollout) ** 2",
-    "        batch.weights = token_weights(batch.loss_mask)\n": "        batch.weights = batch.advantages**2\n",
+    "token_weights(batch.loss_mask)": "batch.advantages**2",
     "(1 - step / steps)\n\n    def update": "0.5\n\n    def update",
     "            temperature=self.cfg.temperature,": "            top_k=3,",
     "self.cfg.max_grad_norm or math.inf": "1e-9",

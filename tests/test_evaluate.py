@@ -110,3 +110,10 @@ def test_evaluate_leaves_the_model_that_it_is_given_as_it_was(base, eval_file):
         evaluate(Config(**base, eval_file=eval_file, sft_file=base["train_file"]), model=loaded)
     close(loaded.model.state_dict(), before, 0)
     assert all(p.requires_grad for p in loaded.model.parameters())
+
+
+def test_a_score_on_the_training_rows_is_called_that(base, capsys):
+    run(base, eval_file=base["train_file"], max_steps=1)
+    out = capsys.readouterr().out
+    assert "Reward on the training rows" in out
+    assert "Evaluation reward" not in out

@@ -184,7 +184,7 @@ def test_what_cannot_be_sharded_is_refused_before_loading(base, vlm, monkeypatch
 
 def test_in_one_process_it_says_that_it_shards_nothing(base, capsys):
     run(base, fsdp=True, max_steps=1)
-    assert "--fsdp shards nothing with one trainer" in capsys.readouterr().out
+    assert "--fsdp does nothing with one trainer" in capsys.readouterr().out
 
 
 FREED_BUFFERS = """

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from plaingrpo import UserError, core, generate
+from plaingrpo import UserError, core, generate, grpo
 from plaingrpo.collate import Completion
 from plaingrpo.console import escape
 from plaingrpo.models import load
@@ -52,7 +52,7 @@ def test_a_chat_remembers_and_runs_tools(model, talk, monkeypatch):
         ['<tool_call>{"name": "add", "arguments": {"expression": "1 + 2"}}</tool_call>', "3", "Bye"]
     )
 
-    def scripted(_model, ids, *_):
+    def scripted(_model, ids, *_, **__):
         prompts.append(chat.decode(ids[0], True))
         return [Completion(ids[0], [*chat.encode(next(replies)), END], [], "stop")]
 
@@ -106,3 +106,16 @@ def test_a_checkpoint_under_another_template_still_needs_its_own_model(base, tal
     helpers.write_model("m", initializer_range=0.1)
     with pytest.raises(UserError, match="have changed since the run"):
         talk(folder, "Hi", *words)
+
+
+def test_an_older_final_does_not_answer_for_a_run_that_went_on(base, capsys):
+    helpers.run(base, output_dir="out", max_steps=1, learning_rate=0.5, lr_scheduler_type="constant")
+    records = grpo.train(grpo.Config(resume=True, output_dir="out", max_steps=9))
+    next(record for record in records if record["step"] == 4)
+    records.close()
+    replies = []
+    for source in ("out", "out/checkpoint-4", "out/final"):
+        capsys.readouterr()
+        assert helpers.command("generate", source, "a", "b", "c", "--temperature", 1) == 0
+        replies.append(capsys.readouterr().out)
+    assert replies[0] == replies[1] != replies[2]

@@ -159,12 +159,6 @@ def test_the_entropy_of_a_peaked_distribution(twins):
     close(model.logps(hidden, torch.tensor([0, 5, 16]))[1], expected)
 
 
-def test_lookups_give_the_pad_row_no_gradient():
-    model = transformer(pad_token_id=2)
-    rows = gradients(model, plain_logps(model, [1, 2, 3], [4]).sum())["embed_tokens.weight"]
-    assert rows.any(1).nonzero().flatten().tolist() == [1, 3]
-
-
 def test_bfloat16_keeps_positions_and_the_softmax_exact(monkeypatch):
     model, seen = transformer(dtype=torch.float32, vocab_size=50_000), []
     model.bfloat16_compute = True
@@ -180,3 +174,20 @@ def test_bad_inputs_are_refused(model):
         helpers.open_model(model)(torch.tensor([[1]]), pixel_values=[torch.zeros(1)])
     with pytest.raises(ValueError, match="position_ids"):
         transformer()(torch.tensor([[1]]), cache=KVCache(transformer(), 1, 4))
+
+
+def test_the_pad_tokens_embedding_gets_its_true_gradient(twins):
+    model = transformer(twins=twins, pad_token_id=3)
+    weight = model.embed_tokens.weight
+
+    def total():
+        return log_probs(model, [[1, 3, 2]], [[4, 5]])[0].sum()
+
+    total().backward()
+    with torch.no_grad():
+        weight[3, 0] += 1e-6
+        above = total()
+        weight[3, 0] -= 2e-6
+        slope = (above - total()) / 2e-6
+    assert abs(slope) > 1e-3
+    close(weight.grad[3, 0], slope, 1e-7)

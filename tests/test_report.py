@@ -194,3 +194,8 @@ def test_a_damaged_tokenizer_is_named(base, no_drawing):
     (folder / "tokenizer.json").write_text("{")
     with pytest.raises(UserError, match=r"tokenizer\.json is damaged"):
         write_report(folder)
+
+
+def test_seeds_are_one_arm_though_each_holds_out_other_rows(base, no_drawing):
+    folders = [run(base, eval_holdout=2, seed=seed, max_steps=1).path for seed in (1, 2, 3)]
+    assert "3 runs" in Page(compare_runs(folders, "all.html")).text

@@ -190,3 +190,43 @@ def test_a_resume_uses_the_columns_that_the_run_chose(base, monkeypatch):
     run(base, output_dir="out", max_steps=1)
     monkeypatch.setattr("plaingrpo.data._loader.ANSWERS", ["output", "target"])  # as a later release might
     run({"output_dir": "out", "resume": True, "max_steps": 3}).assert_identical(whole)
+
+
+@pytest.mark.parametrize("log", run_folder.LOGS)
+@pytest.mark.parametrize("left", [0, 0.7])
+def test_a_lost_log_does_not_block_the_checkpoint(base, eval_file, log, left):
+    base |= {"lr_scheduler_type": "constant", "eval_file": eval_file}
+    file = run(base, output_dir="out", max_steps=2).path / log
+    content = file.read_bytes()
+    file.write_bytes(content[: int(left * len(content))]) if left else file.unlink()
+    helpers.close(run(RESUME, max_steps=3).weights, run(base).weights, 0)
+    assert helpers.lines(file)[-1]["step"] == 3
+
+
+@pytest.mark.parametrize("changed", ["top.py", "helper.py"])
+def test_a_changed_reward_is_on_record_and_no_score_is_joined_across_it(
+    base, eval_file, capsys, monkeypatch, changed
+):
+    monkeypatch.delitem(sys.modules, "helper", raising=False)  # from another test's folder
+    Path("helper.py").write_text("PAY = 0.25\n")
+    Path("top.py").write_text(
+        "from helper import PAY\ndef score(completions): return [PAY] * len(completions)\n"
+    )
+    options = {"reward": ["top.py:score"], "eval_file": eval_file, "logging_steps": 10, "max_steps": 2}
+    run(base | options, output_dir="out")
+    with Path(changed).open("a") as file:
+        file.write("PAY = 100.0\n")
+    capsys.readouterr()
+    resumed = run(RESUME, max_steps=4)
+    [earlier] = run_folder.read_run(resumed.path)["inputs"]["earlier_functions"]
+    assert earlier["until"] == 2
+    assert changed in earlier["code"]
+    assert resumed.series("reward") == [0.25, 100]
+    assert "0.250" not in capsys.readouterr().out
+    assert {x["reward"] for x in run_folder.curves(resumed.path) if "reward" in x} == {100}
+
+
+def test_a_checkpoint_does_not_grow_with_the_updates_since_the_last_record(base):
+    run(base, output_dir="out", max_steps=40, logging_steps=100, save_steps=13)
+    early, late = (Path(f"out/checkpoint-{step}/state.json").stat().st_size for step in (13, 39))
+    assert late < 1.05 * early

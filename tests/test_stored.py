@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from safetensors.torch import load_file
@@ -25,9 +26,17 @@ def exported(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def as_pinned(tmp_path_factory):
+    """The pinned cases' model has a pad id, whose lookup got no gradient."""
+    with helpers.padding_idx(), mock.patch("plaingrpo.audit._export.write_runs"):
+        export(folder := tmp_path_factory.mktemp("golden"))
+    return load_cases(folder)
+
+
 @pytest.mark.parametrize("pinned", CASES, ids=lambda case: case.name)
-def test_our_numbers_have_not_changed(exported, pinned):
-    [today] = [case for case in load_cases(exported) if case.name == pinned.name]
+def test_our_numbers_have_not_changed(as_pinned, pinned):
+    [today] = [case for case in as_pinned if case.name == pinned.name]
     assert today.flags == pinned.flags and today.arrays.keys() == pinned.arrays.keys()
     for name in pinned.arrays:
         assert_matches(pinned, name, today[name], tolerance=1e-10)
@@ -64,7 +73,7 @@ def test_the_cases_work_without_our_code_and_are_never_overwritten(exported):
 
 
 @pytest.mark.slow
-def test_a_format_1_run_resumes_replays_and_reports():
+def test_a_format_1_run_resumes_replays_and_reports(padding_idx):
     """It was stopped inside reused rollouts, after update 3 of 4."""
     shutil.copytree(STORED / "run-1", ".", dirs_exist_ok=True)
     expected = load_file("expected.safetensors")
@@ -72,8 +81,7 @@ def test_a_format_1_run_resumes_replays_and_reports():
     close(run({"output_dir": "run", "resume": True}).weights, expected)
     assert Folder("run").series("step") == [1, 2, 3, 4]
     options = {"model": "model", "replay": "run/rollouts.jsonl", "output_dir": "again"}
-    done = helpers.python(helpers.ROOT / "grpo.py", "--config", "run/config.json", *helpers.flags(options))
-    assert done.returncode == 0, done.stderr
+    assert helpers.command("--config", "run/config.json", *helpers.flags(options)) == 0
     close(Folder("again").weights, expected)
 
 
@@ -82,7 +90,7 @@ RUNS = json.loads((RELEASE / "options.json").read_text())
 
 
 @pytest.mark.parametrize("name", RUNS["runs"])
-def test_we_reach_the_weights_of_ed703c2(name):
+def test_we_reach_the_weights_of_ed703c2(name, padding_idx):
     if name == "images":  # older versions resize a tall picture to other pixels, under ed703c2 too
         pytest.importorskip("PIL", minversion="13")
     shutil.copytree(RELEASE, ".", dirs_exist_ok=True)
@@ -90,7 +98,7 @@ def test_we_reach_the_weights_of_ed703c2(name):
     close(Folder("again").weights, load_file(f"expected/{name}.safetensors"), 1e-9)
 
 
-def test_a_run_of_ed703c2_resumes_and_reports():
+def test_a_run_of_ed703c2_resumes_and_reports(padding_idx):
     """It has a warm-up, episodes and evaluation, and was stopped inside reused rollouts."""
     shutil.copytree(RELEASE, ".", dirs_exist_ok=True)
     assert "Late: after 2 updates" in write_report("run").read_text()
@@ -101,7 +109,7 @@ def test_a_run_of_ed703c2_resumes_and_reports():
 @pytest.mark.parametrize(
     "name", ["6f36919-response", "6f36919-tools", "6f36919-final_answer", "ed703c2-history"]
 )
-def test_an_old_run_goes_on_with_the_tokens_and_answers_that_it_began_with(name):
+def test_an_old_run_goes_on_with_the_tokens_and_answers_that_it_began_with(name, padding_idx):
     """Each has a column that a new run would read otherwise, and was stopped after update 1 of 3."""
     shutil.copytree(STORED / "readings", ".", dirs_exist_ok=True)
     shutil.copytree(RELEASE / "model", "model")
@@ -112,7 +120,7 @@ def test_an_old_run_goes_on_with_the_tokens_and_answers_that_it_began_with(name)
         helpers.assert_near([group[key] for group in resumed.rollouts], [group[key] for group in expected])
 
 
-def test_a_run_of_d1d86ca_resumes_with_its_batch_and_an_edits_state():
+def test_a_run_of_d1d86ca_resumes_with_its_batch_and_an_edits_state(padding_idx):
     """It was stopped after update 3 of 7, inside a reused batch with tied groups."""
     shutil.copytree(STORED / "d1d86ca", ".", dirs_exist_ok=True)
     update = "        policy.update("

@@ -179,11 +179,10 @@ def test_top_k_leaves_the_on_policy_ratio_at_one(base):
     assert not any(done.series("clip_ratio/region_mean")) and min(done.series(SAMPLER_GAP)) > 0.1
 
 
-def test_a_checkpoints_sampling_defaults_and_dropout_are_not_used(base, capsys):
+def test_a_checkpoints_sampling_defaults_and_dropout_are_not_used(base):
     defaults = {"eos_token_id": helpers.STOP_IDS, "top_k": 1, "temperature": 0.1, "repetition_penalty": 2.0}
     model = write_model("opinionated", files={"generation_config.json": defaults}, attention_dropout=0.5)
     run(base, model=model, beta=0.1).assert_identical(run(base, beta=0.1))
-    assert "attention_dropout is not applied" in capsys.readouterr().out
 
 
 def test_the_reference_is_the_starting_model_and_stays_frozen(base):

@@ -358,7 +358,7 @@ def test_the_fast_embedding_has_torchs_gradient_also_on_repeated_and_pad_tokens(
     plain, fast = transformer(**shape), transformer(twins=True, **shape)
     actual = gradients(fast, total(fast))
     close(actual, gradients(plain, total(plain)))
-    assert actual["embed_tokens.weight"][3].any() == tied and actual["embed_tokens.weight"][2].any()
+    assert actual["embed_tokens.weight"][3].any()
 
 
 def test_a_gradient_hook_on_a_weight_acts_with_the_twins_on(small_limits, capsys):

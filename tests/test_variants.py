@@ -151,3 +151,16 @@ def test_dynamic_sampling_is_exact_under_resume_replay_and_ranks(dynamic):
 def test_options_that_cannot_work_are_refused(options, words):
     with pytest.raises(UserError, match=words):
         Config(**options)
+
+
+def test_rounding_does_not_choose_the_sign_of_the_abs_kls_gradient(base):
+    """The reference reads a whole batch, and the policy a portion of it, so their rounding differs."""
+    base |= {"kl_estimator": "abs", "use_bias_correction_kl": False, "beta": 1.0, "max_steps": 1}
+    base |= {"generation_batch_size": 12, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 3}
+    close(run(base).weights, run(base, beta=1e-30).weights)
+
+    logps = torch.zeros(1, 3, requires_grad=True)
+    cfg = Config(beta=1.0, kl_estimator="abs", use_bias_correction_kl=False)
+    ref = torch.tensor([[1e-6, -1e-6, 0.1]])
+    grpo_loss(logps, None, ref, torch.zeros(1), torch.ones(1, 3), torch.ones(1), cfg).total.backward()
+    assert logps.grad.tolist() == [[0, 0, -1]]

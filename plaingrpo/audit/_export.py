@@ -25,7 +25,7 @@ from plaingrpo.models import Source, load_model, open_model, save_model
 from plaingrpo.policy import Policy
 from plaingrpo.run_folder import atomically
 
-_STOP = 2  # also the pad id, and it occurs inside a prompt
+_STOP = 2  # it also pads the arrays, and occurs inside a prompt
 _MODEL = {
     "model_type": "llama",
     "architectures": ["LlamaForCausalLM"],
@@ -39,7 +39,7 @@ _MODEL = {
     "initializer_range": 0.02,
     "bos_token_id": 1,
     "eos_token_id": _STOP,
-    "pad_token_id": _STOP,
+    "pad_token_id": None,
 }
 # Each has a prompt, its completions and their rewards. Among them are unequal lengths, a lone stop token,
 # truncated completions, an unscored one and a tied group.
@@ -89,7 +89,7 @@ Each case is one AdamW update of `model/`, a tiny Llama, in float64. `reference/
 | `logps`, `ref_logps` (if beta is not 0), `advantages`, `loss`, `logps_grad` | results |
 | `grad.PARAMETER` (before clipping), `updated.PARAMETER` | results |
 
-As in transformers, embedding lookups give the row of `pad_token_id` no gradient. transformers computes its
+The model declares no pad id, so every embedding gets its true gradient. transformers computes its
 norms and rotations in float32, so compare what comes from its model at `tolerance=1e-5`.
 
 `golden.py` needs only numpy and safetensors. In your own tests:

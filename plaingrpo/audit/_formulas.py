@@ -36,6 +36,7 @@ def _options(slots: Slots, **changes: Any) -> Any:
         "kl_in": "loss",
         "kl_normalizer": None,
         "program": SHIPPED,
+        "dtype": "float64",
     }
     return SimpleNamespace(**slots | renamed | changes)
 
@@ -331,7 +332,7 @@ def weights(normalizer: str, ids: dict[str, Tensor], mask: Tensor, A: Tensor, ma
     lengths = mask.sum(1).double()
     name, _, size_text = normalizer.partition(" ")
     size = int(size_text or 0)
-    cfg: Any = SimpleNamespace(max_completion_length=size, per_device_train_batch_size=size)
+    cfg: Any = SimpleNamespace(max_completion_length=size, per_device_train_batch_size=size, program=SHIPPED)
     if name in TRAINED_NORMALIZERS:
         return grpo.token_weights(mask, cfg, name)
     if name == "sorted_micro_batch":

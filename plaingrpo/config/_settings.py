@@ -25,6 +25,12 @@ def settings_of(config: Values, folder: Path | None) -> Values:
         options = defaults(Fields) | options  # an option that is newer than the run had its default there
         options |= dict.fromkeys(config.get("derived", ()))  # nobody chose these
         options |= {name: inputs.get(entry) for name, entry in _FUNCTIONS.items()}
+        if "data_before_the_split" in inputs:  # the digests of its parts follow the seed
+            inputs = inputs | {
+                "train_data": inputs["data_before_the_split"],
+                "eval_data": None,
+                "sft_data": None,
+            }
         digests = {f"the content of --{name}": inputs.get(entry) for name, entry in _DIGESTS.items()}
         digests["the training script"] = run_folder.program_digest(folder)
 
@@ -32,7 +38,8 @@ def settings_of(config: Values, folder: Path | None) -> Values:
     settings = {f"--{name}": value for name, value in options.items() if name not in (*idle, *NOT_OPTIONS)}
     settings |= {name: digest[:_DIGEST_SHOWN] for name, digest in digests.items() if digest}
     if folder and "code" in inputs:
-        settings[_CODE] = sorted(digest[:_DIGEST_SHOWN] for digest in inputs["code"].values())
+        versions = [*inputs.get("earlier_functions", []), inputs]
+        settings[_CODE] = sorted(x[:_DIGEST_SHOWN] for version in versions for x in version["code"].values())
     return settings
 
 

@@ -1,6 +1,9 @@
 """The one rule for options that the user has set, and that do nothing in this run."""
 
+import os
 from typing import Any
+
+import torch
 
 from plaingrpo.config import PRESETS, READ_WITH, Config, as_flags, declared
 from plaingrpo.console import warn
@@ -24,6 +27,8 @@ def note_idle_options(cfg: Config, chat: Chat, found: dict[str, Any]) -> None:
         ("reward env", cfg.replay and not found["eval_file"], "in a replay, which has recorded rewards"),
         ("reward_weights", cfg.replay and not weighs_again(cfg), "to a replay's recorded rewards"),
         ("main_reward", not asks_what_is_right, "without --dynamic_sampling or an evaluation"),
+        ("tf32", cfg.device == "cpu" or not torch.cuda.is_available(), "without CUDA"),
+        ("fsdp", int(os.getenv("WORLD_SIZE", 1)) - cfg.sampler_ranks < 2, "with one trainer"),
         ("train_file", found["train_dataset"], "beside train_dataset"),
         ("eval_file", found["eval_dataset"], "beside eval_dataset"),
     ]

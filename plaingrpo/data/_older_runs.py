@@ -13,7 +13,6 @@ from typing import Any
 
 from plaingrpo import UserError
 from plaingrpo.config import Config
-from plaingrpo.console import warn
 from plaingrpo.data._columns import PROMPTS, Columns, choose_columns
 from plaingrpo.data._data import Data
 from plaingrpo.data._rows import Row
@@ -51,7 +50,6 @@ def check_digests(stored: dict[str, Any], train: Data, held: list[Data], sft_dig
                 f"its {name} has changed since, or else that release misread the rows, or trained on "
                 "questions that are evaluated."
             )
-    warn("an older release began this run. It goes on with today's built-in rewards, which have corrections.")
 
 
 @contextmanager

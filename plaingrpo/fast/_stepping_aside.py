@@ -13,7 +13,7 @@ from plaingrpo.model import Transformer, _Attention, _Block
 # The definitions that the twins restate or rely on, each with a digest of its source. Whoever changes one
 # for good must bring the twins in line, and then its digest; tests/test_twins.py prints the new one.
 DIGESTS = {
-    "model.Transformer": "60878d405305",
+    "model.Transformer": "df07704a61cf",
     "model._Block": "e6f4ece45255",
     "model._Attention": "02b0f9539418",
     "model._MLP": "06a52e72ec83",

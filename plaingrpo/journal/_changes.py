@@ -9,6 +9,7 @@ from plaingrpo.console import warn
 from plaingrpo.models import Source
 
 _RunConfig = dict[str, Any]  # the content of a config.json
+_CHECKERS = {"answer", "numeric", "numeric_and_finished", "math", "countdown"}
 _UPDATE_SIZE = "completions in an update (per_device_train_batch_size × gradient_accumulation_steps × ranks)"
 
 
@@ -65,15 +66,25 @@ def _changed_inputs(then: _RunConfig, now: _RunConfig, model: Source) -> list[st
     return [words[name] for name in changed]
 
 
-def note_changes(then: _RunConfig, now: _RunConfig, source: bytes, folder: Path) -> None:
-    """Code may change, since that may be the fix for a crash. `source` is the program's."""
-    if then["inputs"]["code"] != now["inputs"]["code"]:
-        warn("the files that hold your functions have changed since the run began.")
+def earlier_functions(then: _RunConfig, now: _RunConfig, step: int) -> list[dict[str, Any]]:
+    """Each set of functions that scored the run before those of now, and the update until which it did.
+
+    Code may change on --resume, since that may be the fix for a crash. So it goes on record.
+    """
+    earlier = [x for x in then["inputs"].get("earlier_functions", []) if x["until"] <= step]
+    is_edited = not set(then["inputs"]["code"].values()) <= set(now["inputs"]["code"].values())
+    # Runs without this entry were scored by an answer checker with other rules.
+    had_other_rules = "earlier_functions" not in then["inputs"] and _CHECKERS & {*then["inputs"]["rewards"]}
+    if step and (is_edited or had_other_rules):
+        earlier.append({"until": step, "reward": then["reward"], "code": then["inputs"]["code"]})
+    return earlier
+
+
+def note_other_program(then: _RunConfig, now: _RunConfig, source: bytes, folder: Path) -> None:
+    """The folder keeps both scripts. A run from format 1 has only the name of its own."""
     old_name = then["inputs"].get("program", "grpo.py")
     name = now["inputs"]["program"]
     copies = run_folder.programs(folder)
-    if copies:
-        if not run_folder.same_program(copies[-1], source):
-            warn(f"the script has changed: {name} differs from {copies[-1]}, which trained the run so far.")
-    elif name != old_name:
-        warn(f"the run was trained by {old_name}, and now goes on under {name}.")
+    is_same = run_folder.same_program(copies[-1], source) if copies else name == old_name
+    if not is_same:
+        warn(f"the script has changed: {name} differs from the {old_name} that trained the run so far.")

@@ -22,7 +22,7 @@ from plaingrpo.console import say, warn
 from plaingrpo.core import Record
 from plaingrpo.data import Task
 from plaingrpo.journal import _summary, _trackers
-from plaingrpo.journal._changes import note_changes, refuse_changes
+from plaingrpo.journal._changes import earlier_functions, note_other_program, refuse_changes
 from plaingrpo.journal._checkpoint import Checkpoint
 from plaingrpo.journal._evaluation import Evaluation
 from plaingrpo.journal._metrics import Tally
@@ -110,7 +110,7 @@ class Journal(ExitStack):
         if cfg.resume:
             before = run_folder.read_run(folder)
             refuse_changes(before, self._config, type(cfg), self._task.chat.source, folder)
-            note_changes(before, self._config, cfg.program.source, folder)
+            note_other_program(before, self._config, cfg.program.source, folder)
         else:
             self._write_config(folder)
         if not run_folder.checkpoints(folder):
@@ -236,6 +236,10 @@ class Journal(ExitStack):
         restore_state(self._policy, saved, self._ranks)
         self._policy.batch = restore_batch(saved, self._task)
         self._saver.on_disk = saved.path.name
+        earlier = earlier_functions(run_folder.read_run(self._folder), self._config, self.step)
+        self._config["inputs"]["earlier_functions"] = self._ranks.from_main(earlier)
+        if earlier and earlier[-1]["until"] == self.step and not self._progress.update:
+            self._progress.start_record()  # so that no mean holds scores of both
         say(f"Resuming from {saved.path}: {self.step} of {self._plan.steps} updates are done.")
 
     # ------------------------------------------------------------------------ a step

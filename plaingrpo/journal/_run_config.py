@@ -1,7 +1,8 @@
 """config.json: the options and inputs that a run was started with."""
 
 import platform
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from hashlib import sha256
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from plaingrpo import __version__
 from plaingrpo.config import Config, as_list
 from plaingrpo.data import Demonstrations, Task, name_of
+from plaingrpo.edits import digest
 from plaingrpo.model import Transformer
 from plaingrpo.models import adapter_options, dtype_of, file_digest
 from plaingrpo.plan import Plan
@@ -24,6 +26,8 @@ def describe(
     """The content of config.json. Paths from the directory `start` become absolute, to work from anywhere."""
     options = asdict(cfg)
     inputs = _inputs(task, held_out)
+    if cfg.eval_holdout and not cfg.replay:
+        inputs["data_before_the_split"] = _before_the_split(task, held_out)
     source = task.chat.source
     if source.folder is None and not source.is_built_in:  # it was passed in, and came with its precision
         options |= {"model": None, "dtype": dtype_of(model)}
@@ -65,10 +69,31 @@ def _inputs(task: Task, held_out: list[Task]) -> dict[str, Any]:
         "sft_data": None if shown is None else shown.fingerprint(),
         "is_chat": task.chat.has_chats,
         **task.data.reading,
-        "code": functions.digests | {file.name: file_digest(file) for file in edited_neighbours.values()},
+        "code": _code(task),
+        "earlier_functions": [],
+        "is_held_out": all(held.data.is_held_out for held in held_out),
         "arguments": functions.arguments,
         "stop_ids": sorted(task.chat.stop_ids),
     }
+
+
+def _code(task: Task) -> dict[str, str]:
+    """Digests of the user's files that the run uses, and of the rewards that were passed from Python."""
+    code = task.functions.digests | {file.name: file_digest(file) for file in edited_neighbours.values()}
+    if task.functions.arguments:
+        for name, function in task.functions.scorer.functions.items():
+            if not getattr(function, "__module__", "").startswith("plaingrpo."):
+                code[name] = digest(function, "")
+    return code
+
+
+def _before_the_split(task: Task, held_out: list[Task]) -> str:
+    """A digest of the data that no seed changes, though the seed chooses the rows of --eval_holdout."""
+    problems = sorted([*task.data, *held_out[0].data], key=lambda problem: problem.number)
+    shown = _demonstrations(task)
+    files = [Path(origin) for origin in shown.origins] if shown else []
+    whole = replace(task.data, problems=problems).fingerprint()
+    return sha256(" ".join([whole, *map(file_digest, filter(Path.is_file, files))]).encode()).hexdigest()
 
 
 def _demonstrations(task: Task) -> Demonstrations | None:

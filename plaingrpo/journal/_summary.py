@@ -116,10 +116,10 @@ def closing(
 
 def _before_and_after(folder: Path, steps: int) -> list[str]:
     rollouts = run_folder.Rollouts(folder, "eval")
-    if len(rollouts.offsets) < 2:
+    if not steps or not {0, steps} <= rollouts.offsets.keys() or run_folder.scored_since(folder):
         return []
     lines = ["The first evaluation prompts, sampled before and after GRPO:"]
-    pairs = zip(rollouts.groups(0), rollouts.groups(steps), strict=True)
+    pairs = zip(rollouts.groups(0), rollouts.groups(steps), strict=False)
     for before, after in islice(pairs, _EXAMPLES):
         lines.append(f"  {excerpt(before['prompt'], _PROMPT_WIDTH)}")
         lines.append(f"    before  {_first_rollout(before)}")
@@ -140,10 +140,10 @@ def _evaluation_rewards(folder: Path, labels: list[str]) -> list[str]:
     """`labels` are those of the held-out tasks. A lone one has none."""
     kinds = {"eval_reward": "sampled", "eval_greedy_reward": "greedy"}
     kinds |= {f"eval_{label}_reward": f"sampled, on {label}" for label in labels if label}
-    records = run_folder.metrics(folder)
+    records = run_folder.comparable(folder)
     lines = []
     for name, kind in kinds.items():
         values = run_folder.first_and_last(records, name)
         if values:
-            lines.append(f"Evaluation reward, {kind}: {' -> '.join(values)}")
+            lines.append(f"{run_folder.evaluation_words(folder)}, {kind}: {' -> '.join(values)}")
     return lines

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from plaingrpo import UserError, fast, out_of_memory
 from plaingrpo.config import Config
-from plaingrpo.console import excerpt, warn
+from plaingrpo.console import excerpt
 from plaingrpo.model import Transformer
 from plaingrpo.models._chat import Chat
 from plaingrpo.models._chat_options import chat_for
@@ -138,8 +138,6 @@ def make_trainable(model: Transformer, cfg: Config, trains: bool = True) -> None
     """Apply the options for LoRA, the vision tower and precision. `trains` is off on a sampler rank."""
     model.bfloat16_compute |= cfg.dtype == "bfloat16"
     model.activation_checkpointing = cfg.activation_checkpointing
-    if cfg.tf32 and model.device.type != "cuda":
-        warn(f"--tf32 does nothing on {model.device.type}.")
     if cfg.train_vision_tower and adapted(model):
         raise UserError("--train_vision_tower does not go with an adapter, which cannot hold the tower")
     if isinstance(model.vision, Vision):

@@ -8,7 +8,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from plaingrpo import fast
-from plaingrpo.console import warn
 from plaingrpo.model import Transformer, randomize, read_weights, stored_name
 from plaingrpo.models._source import Source
 from plaingrpo.models._vision import Vision
@@ -31,8 +30,6 @@ def load_model(
         model = fast.build(source.decoder, wants_twins)
         if source.has_vision:
             model.vision = Vision(source.config, model.config.hidden_size)
-    if source.decoder_settings.get("attention_dropout"):
-        warn("the model's attention_dropout is not applied: it would make log-probs unrepeatable.")
     mapped = mapped and source.folder is not None
     model.files = {name: content for name, content in source.files.items() if "/" not in name}
     model.to(dtype)

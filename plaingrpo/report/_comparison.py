@@ -108,7 +108,7 @@ def _repeated_seeds(arm: list[_Run]) -> list[str]:
 
 def _last_rewards(arm: list[_Run]) -> dict[str, str]:
     """For each split, over the runs' last rewards, if all of them have one at the same update."""
-    logs = [run_folder.metrics(run.folder) for run in arm]
+    logs = [run_folder.comparable(run.folder) for run in arm]
     cells = {}
     for name, split in _SPLITS.items():
         ends = []

@@ -10,7 +10,7 @@ from plaingrpo.report._page import write_page
 from plaingrpo.report._samples import samples_of
 from plaingrpo.report._task import task_in_words
 
-_REWARDS = {"eval_reward": "Evaluation reward", "eval_greedy_reward": "Greedy", "reward": "Training reward"}
+_REWARDS = {"eval_greedy_reward": "Greedy", "reward": "Training reward"}
 _SETTINGS = (
     "task model train_file replay loss_type num_generations generation_batch_size max_completion_length "
     "temperature learning_rate beta seed"
@@ -21,14 +21,15 @@ def write_report(folder: str | os.PathLike[str]) -> Path:
     """Write report.html into a run folder, from whatever the run has logged so far."""
     folder = Path(folder).expanduser()
     config = run_folder.read_run(folder)
-    records = run_folder.metrics(folder)
+    records = run_folder.comparable(folder)
+    labels = {"eval_reward": run_folder.evaluation_words(folder)} | _REWARDS
     write_page(
         folder / "report.html",
         "run.html",
         title=folder.absolute().name,
         task=task_in_words(config),
         updates=records[-1]["step"] if records else None,
-        rewards={label: run_folder.first_and_last(records, name) for name, label in _REWARDS.items()},
+        rewards={label: run_folder.first_and_last(records, name) for name, label in labels.items()},
         settings={name: str(config[name]) for name in _SETTINGS if config.get(name) is not None},
         charts=charts_of([[run_folder.curves(folder)]]),
         samples=samples_of(folder),

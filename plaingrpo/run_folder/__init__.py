@@ -19,10 +19,13 @@ from plaingrpo.run_folder._files import writing as writing
 from plaingrpo.run_folder._json import as_json as as_json
 from plaingrpo.run_folder._json import finite as finite
 from plaingrpo.run_folder._logs import Rollouts as Rollouts
+from plaingrpo.run_folder._logs import comparable as comparable
 from plaingrpo.run_folder._logs import curves as curves
+from plaingrpo.run_folder._logs import evaluation_words as evaluation_words
 from plaingrpo.run_folder._logs import first_and_last as first_and_last
 from plaingrpo.run_folder._logs import later_turns as later_turns
 from plaingrpo.run_folder._logs import metrics as metrics
+from plaingrpo.run_folder._logs import scored_since as scored_since
 from plaingrpo.run_folder._programs import keep_program as keep_program
 from plaingrpo.run_folder._programs import program_digest as program_digest
 from plaingrpo.run_folder._programs import programs as programs

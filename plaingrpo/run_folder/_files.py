@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -168,12 +169,14 @@ def flush_logs(folder: Path) -> None:
 
 def rewind(folder: Path, sizes: dict[str, int]) -> None:
     """Cut the logs back to where a checkpoint saw them, and clear away what a crash left half written."""
-    found = log_sizes(folder)
     for name in LOGS:
-        if found.get(name, 0) < sizes.get(name, 0):
-            raise UserError(f"{folder / name} is shorter than at the checkpoint: restore it to resume")
-    for name in LOGS:
-        with writing(folder / name), (folder / name).open("ab") as file:
-            file.truncate(sizes.get(name, 0))
+        with writing(folder / name), (folder / name).open("a+b") as file:
+            size = sizes.get(name, 0)
+            file.seek(max(size - 1, 0))
+            if size and file.read(1) != b"\n":  # some of it is lost, so keep the whole lines that are left
+                file.seek(0)
+                ends = accumulate(len(line) for line in file if line.endswith(b"\n"))
+                size = max((end for end in ends if end <= size), default=0)
+            file.truncate(size)
     for path in folder.glob(f".*{_UNFINISHED}"):
         _remove(path)

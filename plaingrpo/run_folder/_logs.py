@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from plaingrpo import UserError
+from plaingrpo.run_folder._config import read_run
 
 _Record = dict[str, Any]
 _HEAD = re.compile(rb'\{"step": (?P<step>\d+), "mode": "(?P<mode>\w+)"')  # how we begin every line
@@ -37,11 +38,36 @@ def metrics(folder: Path, name: str = "metrics.jsonl") -> list[_Record]:
     return [_parse(path, offset, line) for offset, line in _lines(path)]
 
 
+def scored_since(folder: Path) -> int:
+    """The first step whose scores are all from the run's present reward functions."""
+    earlier = read_run(folder)["inputs"].get("earlier_functions")
+    return earlier[-1]["until"] + 1 if earlier else 0
+
+
+def comparable(folder: Path, name: str = "metrics.jsonl") -> list[_Record]:
+    """The records, without any scores from before the reward functions were changed."""
+    since = scored_since(folder)
+    records = metrics(folder, name)
+    for record in records:
+        if record["step"] < since:
+            for key in [key for key in record if "reward" in key or "pass@" in key]:
+                del record[key]
+    return records
+
+
 def curves(folder: Path) -> list[_Record]:
     """The records, with each update's own numbers in place of their means where the run has logged them."""
-    updates = {record["step"]: record for record in metrics(folder, "updates.jsonl")}
-    rest = [record for record in metrics(folder) if record["mode"] == "eval" or record["step"] not in updates]
+    updates = {record["step"]: record for record in comparable(folder, "updates.jsonl")}
+    rest = [x for x in comparable(folder) if x["mode"] == "eval" or x["step"] not in updates]
     return rest + list(updates.values())
+
+
+def evaluation_words(folder: Path) -> str:
+    """What to call the run's evaluation reward."""
+    is_held_out = read_run(folder)["inputs"].get("is_held_out", True)
+    since = scored_since(folder)
+    words = "Evaluation reward" if is_held_out else "Reward on the training rows"
+    return f"{words} since the rewards changed, after update {since - 1}" if since else words
 
 
 def first_and_last(records: list[_Record], name: str) -> list[str]:

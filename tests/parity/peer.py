@@ -32,6 +32,7 @@ def run_trl(model, rows, completions, rewards, options, monkeypatch, prepare=lam
     quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True}
     args = GRPOConfig("trl", use_cpu=True, bf16=False, activation_checkpointing=False, **quiet | options)
     trainer = Fixed(str(model), rewards, args, Dataset.from_list(rows), callbacks=[Watch()])
+    trainer.model.get_input_embeddings().padding_idx = None  # we give the pad token its true gradient
     prepare(trainer)
     trainer.train()
     seen.records = [record for record in trainer.state.log_history if "loss" in record]

@@ -39,6 +39,7 @@ IDS = torch.randint(0, 200, (2, 40), generator=torch.Generator().manual_seed(0))
 
 def assert_same_logits_and_gradients(ours, theirs, ids, our_images=None, their_images=None):
     """Within float32 rounding: 1e-4 of the whole, as for TRL."""
+    theirs.get_input_embeddings().padding_idx = None  # we give the pad token its true gradient
     logits = [ours.lm_head(ours(ids, **our_images or {})), theirs(input_ids=ids, **their_images or {}).logits]
     assert distance({"": logits[0].detach()}, {"": logits[1].detach()}) < 1e-5
     losses = [x[:, -9:-1].log_softmax(2).gather(2, ids[:, -8:, None]).sum() for x in logits]
