@@ -15,7 +15,9 @@ from torch import Tensor
 
 from benchmarks.sides import WORDS, Job, compare
 from plaingrpo.grpo import Config, log_probs
-from plaingrpo.models import Source, load, load_model, open_model, save_model
+from plaingrpo.models import load, open_model
+from plaingrpo.models.source import Source
+from plaingrpo.models.weights import load_model, save_model
 from plaingrpo.sampler import Sampling, sample
 
 QWEN = {"vocab_size": 151936, "hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24}

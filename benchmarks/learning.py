@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 
 from plaingrpo.config import Config
-from plaingrpo.data._built_in import rows
-from plaingrpo.run_folder import Rollouts
+from plaingrpo.run_folder.log_files import Rollouts
+from plaingrpo.tasks.built_in import rows
 
 SEEDS = range(5)
 FRESH = 400  # sums

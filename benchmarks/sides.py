@@ -73,7 +73,7 @@ def peak_gigabytes() -> float:
 @contextmanager
 def endless_model() -> Iterator[str]:
     """The model with a stop token that it never writes, so that every side samples the same amount."""
-    from plaingrpo.models._hub import model_folder  # here, so that the other sides do not import plaingrpo
+    from plaingrpo.models.hub import model_folder  # here, so that the other sides do not import plaingrpo
 
     source = model_folder(MODEL, weights=True)
     with tempfile.TemporaryDirectory() as folder:

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.sides import RELEASE, REPLY, SIDES, Job, compare, endless_model
-from plaingrpo.fast import _products
-from plaingrpo.models import open_source
+from plaingrpo.models.source import open_source
 
 WORKLOADS = {
     "short": Job(prompts=4, prompt_tokens=40, new_tokens=32, steps=3),
@@ -57,11 +56,11 @@ def main() -> None:
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     products = {"default": torch.nn.functional.linear}
-    if args.device == "cpu" and _products.HAS_ONEDNN:
-        products["oneDNN"] = _products.onednn_product
+    if args.device == "cpu" and products.HAS_ONEDNN:
+        products["oneDNN"] = products.onednn_product
     peaks = {name: peak_flops(product, args.device) for name, product in products.items()}
     instructions = torch.backends.cpu.get_cpu_capability()
-    print(f"CPU: {_products.CPU.get('cpu_name', '')}, {instructions}, {args.threads} threads.")
+    print(f"CPU: {products.CPU.get('cpu_name', '')}, {instructions}, {args.threads} threads.")
     print(f"float32 GFLOP/s on {args.device}:", ", ".join(f"{k} {x / 1e9:.0f}" for k, x in peaks.items()))
     if "TRL" in args.sides and args.device == "cpu":
         print("On CPU only, TRL also projects prompts to the vocabulary. The transformers loop does not.")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from plaingrpo.audit import check
-from plaingrpo.config import PRESETS
+from plaingrpo.config.presets import PRESETS
 
 
 def print_diagnoses(folder: Path, index: dict[str, Any]) -> None:

@@ -6,8 +6,8 @@ import time
 from pathlib import Path
 
 from benchmarks.sides import peak_gigabytes
-from plaingrpo.data import _built_in
 from plaingrpo.grpo import Config, train
+from plaingrpo.tasks import built_in
 
 QUESTION = "Name the colour and the shape."
 
@@ -22,7 +22,7 @@ def names_both(completions: list[list[dict[str, str]]], answer: list[str]) -> li
 
 def main() -> None:
     started = time.perf_counter()
-    rows = _built_in.rows(Config(task="shapes"))
+    rows = built_in.rows(Config(task="shapes"))
     assert rows is not None
     with tempfile.TemporaryDirectory() as folder:
         for name, part in (("train", rows[0][:20]), ("eval", rows[1][:12])):

@@ -1,7 +1,8 @@
 """GRPO in pure PyTorch. The reference's four files are plaingrpo.core, .model, .sampler and .collate."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 
 __version__ = "0.1.0"
 
@@ -20,3 +21,14 @@ def out_of_memory(what: str) -> Iterator[None]:
         if isinstance(error, RuntimeError) and "out of memory" not in text and "allocate memory" not in text:
             raise
         raise UserError(f"out of memory. Lower {what}.") from error
+
+
+def on_first_use(modules: dict[str, str]) -> Callable[[str], object]:
+    """A room's `__getattr__` for its public names, so that importing one of its files imports no other."""
+
+    def find(name: str) -> object:
+        if name not in modules:
+            raise AttributeError(name)
+        return getattr(import_module(f"plaingrpo.{modules[name]}"), name)
+
+    return find

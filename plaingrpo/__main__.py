@@ -5,7 +5,9 @@ import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 
-from plaingrpo.command import COMMANDS, exit_status, read_flags
+from plaingrpo.command.exit import exit_status
+from plaingrpo.command.parser import COMMANDS
+from plaingrpo.command.training import read_flags
 from plaingrpo.config import Config, config_of
 
 

@@ -3,11 +3,12 @@
 from pathlib import Path
 
 from plaingrpo import UserError
-from plaingrpo.command import Parser, exit_status
+from plaingrpo.checkpoints.model_folders import load_checkpoint
+from plaingrpo.command.exit import exit_status
+from plaingrpo.command.parser import Parser
 from plaingrpo.console import say
-from plaingrpo.journal import load_checkpoint
-from plaingrpo.models import save
-from plaingrpo.run_folder import atomically
+from plaingrpo.models.saving import save
+from plaingrpo.run_folder.disk import atomically
 
 
 def _command() -> None:

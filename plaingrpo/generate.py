@@ -10,16 +10,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from plaingrpo import UserError, run_folder
+from plaingrpo import UserError
+from plaingrpo.chat.messages import Prompt
+from plaingrpo.checkpoints.model_folders import newest_state, open_checkpoint
 from plaingrpo.collate import Completion
-from plaingrpo.command import Parser, exit_status
-from plaingrpo.config import Config, checked
+from plaingrpo.command.exit import exit_status
+from plaingrpo.command.parser import Parser
+from plaingrpo.config import Config
+from plaingrpo.config.checking import checked
 from plaingrpo.console import say, warn, write
-from plaingrpo.data import Data, Finder, Problem, Task, Toolbox
-from plaingrpo.journal import newest_state, open_checkpoint
-from plaingrpo.models import Loaded, Prompt, make_trainable, open_model
+from plaingrpo.data.data import Data, Problem
+from plaingrpo.episodes.tools import Toolbox
+from plaingrpo.models.opening import Loaded, make_trainable, open_model
 from plaingrpo.policy import Policy
 from plaingrpo.program import refusals
+from plaingrpo.rewards.functions import Finder
+from plaingrpo.run_folder import run_file
+from plaingrpo.tasks.task import Task
 
 # These come from the run that trained the model, unless a flag is given.
 _OF_THE_RUN = [
@@ -96,14 +103,14 @@ class _Conversation:
 def _run_of(path: Path) -> dict[str, Any]:
     """The config.json of the run that this folder is, or lies in. Empty if there is none."""
     for folder in (path, path.parent):
-        if path.is_dir() and run_folder.is_run(folder):
-            return run_folder.read_run(folder)
+        if path.is_dir() and run_file.is_run(folder):
+            return run_file.read_run(folder)
     return {}
 
 
 def _open(path: Path, cfg: Config, options: dict[str, Any]) -> Loaded:
     """A run folder stands for its newest state."""
-    if run_folder.is_run(path):
+    if run_file.is_run(path):
         path = newest_state(path)
         cfg = replace(cfg, model=str(path))
     if (path / "state.json").is_file():

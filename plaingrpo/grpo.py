@@ -14,17 +14,17 @@ from torch import nn
 from plaingrpo import UserError, supervised
 from plaingrpo.config import Config, config_of
 from plaingrpo.core import log_probs, mode
-from plaingrpo.data import open_tasks
 from plaingrpo.edits import refuse_edits
-from plaingrpo.explain import explain
-from plaingrpo.journal import Journal
+from plaingrpo.explain.stages import explain
+from plaingrpo.journal.journal import Journal
 from plaingrpo.logged import LoggedPlan, LoggedPolicy
-from plaingrpo.models import Loaded, open_model
+from plaingrpo.models.opening import Loaded, open_model
 from plaingrpo.objective import Loss, advantages, grpo_loss, token_weights
 from plaingrpo.plan import learning_rate
 from plaingrpo.policy import Policy
 from plaingrpo.program import refusals
-from plaingrpo.ranks import join_ranks
+from plaingrpo.ranks.ranks import join_ranks
+from plaingrpo.tasks.opening import open_tasks
 
 __all__ = [
     "Config",

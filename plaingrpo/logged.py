@@ -10,12 +10,14 @@ from typing import Any
 from torch import Tensor
 
 from plaingrpo import UserError
+from plaingrpo.checkpoints.own_state import own_state
 from plaingrpo.collate import Batch, Portion, Rollout, groups_of
 from plaingrpo.core import Record
-from plaingrpo.data import Task
-from plaingrpo.journal import Evaluation, Journal, own_state
+from plaingrpo.journal.evaluation import Evaluation
+from plaingrpo.journal.journal import Journal
 from plaingrpo.plan import Plan
 from plaingrpo.policy import Policy
+from plaingrpo.tasks.task import Task
 
 
 class LoggedPlan(Plan):

@@ -12,14 +12,15 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor
 
-from plaingrpo import UserError, core, fast, objective, out_of_memory, variants
+from plaingrpo import UserError, core, objective, out_of_memory, variants
 from plaingrpo.collate import Batch, Place, Portion, Rollout, micro_batches, per_token
 from plaingrpo.config import Config
 from plaingrpo.core import Record
 from plaingrpo.edits import is_edited, refuse_edits
+from plaingrpo.fast import memory, zero_gradient
 from plaingrpo.model import Transformer
 from plaingrpo.plan import Plan, learning_rate
-from plaingrpo.ranks import ALONE, Ranks
+from plaingrpo.ranks.ranks import ALONE, Ranks
 from plaingrpo.sampler import Sampling
 
 # The real base is the Policy of whichever grpo.py is in use. `of` puts it there.
@@ -104,7 +105,7 @@ class Policy(_Base):
         if not rollouts:
             return []
         how = self._with_options(how, task)
-        options |= {"prefill": fast.Memory()} if task.has_episodes else {}
+        options |= {"prefill": memory.Memory()} if task.has_episodes else {}
         done = []
         with core.mode(model, "eval"), self.using(model=model.for_decoding()):
             for start in range(0, len(rollouts), how.batch_size):
@@ -167,8 +168,8 @@ class Policy(_Base):
             turns = self.ranks.in_step(model, [place for place, _ in passes])
             for _, (place, b, logps, entropy) in zip(turns, super().forward(model, share), strict=True):
                 if self.cfg.skip_tied_groups and not self.ranks.fsdp:  # FSDP's ranks must keep in step
-                    logps = fast.without_zero_gradient(logps)
-                    entropy = fast.without_zero_gradient(entropy)
+                    logps = zero_gradient.without_zero_gradient(logps)
+                    entropy = zero_gradient.without_zero_gradient(entropy)
                 if self.cfg.entropy_coef and logps.requires_grad:
                     b.extra[_ENTROPY] = entropy
                 yield place, b, logps, entropy

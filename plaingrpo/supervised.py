@@ -11,12 +11,13 @@ import torch
 from torch import nn
 
 from plaingrpo import UserError, out_of_memory
+from plaingrpo.chat.chat import Chat
 from plaingrpo.collate import collate, next_token_targets
 from plaingrpo.config import Config
 from plaingrpo.edits import refuse_edits
 from plaingrpo.model import Transformer
-from plaingrpo.models import Chat, Loaded, make_trainable
-from plaingrpo.ranks import ALONE, Ranks
+from plaingrpo.models.opening import Loaded, make_trainable
+from plaingrpo.ranks.ranks import ALONE, Ranks
 
 _RATE = 2e-5
 

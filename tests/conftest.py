@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from plaingrpo.fast import _products, _recomputing, _tiled_head
+from plaingrpo.fast import products, recomputing, tiled_head
 
 import helpers
 
@@ -25,15 +25,15 @@ def _isolated(request, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", cache(lambda: False))  # torch unwraps it
     torch.set_num_threads(2 if "parity" in request.path.parts else 1)
     if "report" not in request.fixturenames:
-        monkeypatch.setattr("plaingrpo.report.write_or_warn", lambda folder: None)
+        monkeypatch.setattr("plaingrpo.report.one_run.write_or_warn", lambda folder: None)
 
 
 @pytest.fixture
 def small_limits(monkeypatch):
     """Every twin is on, even in a tiny model."""
-    monkeypatch.setattr(_recomputing, "_FEW_ACTIVATIONS", 0)
-    monkeypatch.setattr(_products, "LARGE_MATRIX", 0)
-    monkeypatch.setattr(_tiled_head, "_CPU_TILE", 5)
+    monkeypatch.setattr(recomputing, "_FEW_ACTIVATIONS", 0)
+    monkeypatch.setattr(products, "LARGE_MATRIX", 0)
+    monkeypatch.setattr(tiled_head, "_CPU_TILE", 5)
 
 
 @pytest.fixture(params=[False, True], ids=["plain", "fast"])

@@ -19,13 +19,14 @@ from PIL import Image
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from plaingrpo import fast
 from plaingrpo.__main__ import run_command
-from plaingrpo.data._loader import Loader
+from plaingrpo.chat.chat import Chat
+from plaingrpo.data.loader import Loader
+from plaingrpo.fast import twins
 from plaingrpo.grpo import Config, config_of, train
 from plaingrpo.model import ModelConfig
-from plaingrpo.models import Source, load_model, open_source, save_model
-from plaingrpo.models._chat import Chat
+from plaingrpo.models.source import Source, open_source
+from plaingrpo.models.weights import load_model, save_model
 
 ROOT = Path(__file__).resolve().parent.parent
 SPECIAL = ["<s>", "<|im_start|>", "<|im_end|>", "<image>", "<fake_token_around_image>", "<global-img>"]
@@ -94,12 +95,12 @@ def write_model(folder, vision=False, bos=False, template=TEMPLATE, files=None, 
 
 @contextmanager
 def padding_idx(token=END):
-    def build(*arguments, real=fast.build):
+    def build(*arguments, real=twins.build):
         made = real(*arguments)
         made.embed_tokens.padding_idx = token
         return made
 
-    with mock.patch.object(fast, "build", build):
+    with mock.patch.object(twins, "build", build):
         yield
 
 
@@ -111,7 +112,7 @@ def transformer(seed=0, dtype=torch.float64, twins=False, **changes):
     """Every weight is random, norms and biases too."""
     sizes = {"vocab_size": 17, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 6}
-    made = fast.build(ModelConfig(**sizes | changes), twins)
+    made = twins.build(ModelConfig(**sizes | changes), twins)
     generator = torch.Generator().manual_seed(seed)
     for p in made.parameters():
         p.detach().copy_(0.3 * torch.randn(p.shape, generator=generator) + (p.dim() == 1))
@@ -264,13 +265,13 @@ def python(*arguments, timeout=240, **environment):
 
 
 def _child(folder, environment, target, arguments):
-    from plaingrpo import report
+    from plaingrpo.report import one_run
 
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # or under nohup the tests of that signal would fail
     os.chdir(folder)
     os.environ.update(environment)
     torch.set_num_threads(1)
-    report.write_or_warn = lambda folder: None
+    one_run.write_or_warn = lambda folder: None
     target(*arguments)
 
 

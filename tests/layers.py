@@ -7,14 +7,17 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 # A module may import from its own layer, and from those listed before it.
 LAYERS = [
-    "__init__ console program config command run_folder edits",
-    "model collate sampler core",
+    "__init__ console program run_folder",
+    "config",
+    "command edits model collate sampler core",
     "fast plan variants objective",
-    "ranks models rewards",
-    "data supervised policy",
+    "ranks",
+    "chat models",
+    "data rewards episodes",
+    "tasks supervised policy",
     "report",
-    "journal",
-    "logged explain explain_layout",
+    "checkpoints journal",
+    "logged explain",
     "grpo",
     "__main__ audit diff export generate lab",
 ]
@@ -27,7 +30,7 @@ SHARED_WITH_TWINS = ["_Attention", "_Block", "_Positions"]
 
 
 def sources():
-    """Each module's text, under a name such as `data._files` or `grpo`."""
+    """Each module's text, under a name such as `data.files` or `grpo`."""
     paths = {}
     for path in (ROOT / "plaingrpo").rglob("*.py"):
         name = ".".join(path.relative_to(ROOT / "plaingrpo").with_suffix("").parts)
@@ -54,19 +57,12 @@ def is_private(name):
 
 
 def private_imports(name, tree):
-    """Another folder's `_file`, anything in a folder but what its __init__.py offers, or a file's `_name`."""
+    """Another file's `_name`."""
     for node in ast.walk(tree):
-        if (
-            isinstance(node, ast.ImportFrom)
-            and node.module.startswith("plaingrpo.")
-            and ".reference." not in node.module
-        ):
-            _, folder, *file = node.module.split(".")
-            if folder == name.partition(".")[0]:
-                continue
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("plaingrpo"):
             for alias in node.names:
                 is_for_twins = name.startswith("fast.") and alias.name in SHARED_WITH_TWINS
-                if file or (is_private(alias.name) and not is_for_twins):
+                if is_private(alias.name) and not is_for_twins:
                     yield node, f"imports {node.module}.{alias.name}, which is private"
 
 
@@ -102,7 +98,9 @@ def style_faults(modules):
 
 
 def faults(modules):
-    graph = {name: set(imported(text, modules)) for name, text in modules.items()}
+    # A room that offers its names on first use imports nothing itself.
+    eager = {name: text for name, text in modules.items() if "= on_first_use(" not in text}
+    graph = {name: set(imported(text, modules)) for name, text in eager.items()}
     for name, others in graph.items():
         for other in sorted(others):
             if LAYER[other.partition(".")[0]] > LAYER[name.partition(".")[0]]:

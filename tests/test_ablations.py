@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from plaingrpo.lab import _compare, _runs, _watching
+from plaingrpo.lab import comparing, runs, watching
 
 from helpers import python
 
@@ -53,8 +53,8 @@ def pools(monkeypatch):
         sizes.append(size)
         return ThreadPoolExecutor(1)
 
-    monkeypatch.setattr(_runs, "ProcessPoolExecutor", pool)
-    monkeypatch.setattr(_runs, "watcher", _watching.Watcher)  # a real one would listen to all later tests
+    monkeypatch.setattr(runs, "ProcessPoolExecutor", pool)
+    monkeypatch.setattr(runs, "watcher", watching.Watcher)  # a real one would listen to all later tests
     return sizes
 
 
@@ -63,7 +63,7 @@ def lab(pools, monkeypatch):
     """Runs the script, and returns the (gain, seed) of each run that it made."""
 
     def command(flags, draws=False, **changes):
-        monkeypatch.setattr(_compare, "find_spec", lambda name: draws)
+        monkeypatch.setattr(comparing, "find_spec", lambda name: draws)
         write_lab(**changes)
         monkeypatch.setattr(sys, "argv", ["lab.py", *flags.split()])
         runpy.run_path("lab.py", run_name="__main__")
@@ -140,13 +140,13 @@ def test_text_stays_text_in_a_spreadsheet_and_in_the_picture(lab):
 
 def test_a_file_that_changes_between_two_runs_stops_the_comparison(lab, monkeypatch, capsys):
     def edits_between_runs():
-        listening = _watching.Watcher()
+        listening = watching.Watcher()
         listening.hear("open", ("data.csv", "r", os.O_RDONLY))
         Path("data.csv").write_text(Path("made.txt").read_text())
         return listening
 
     Path("data.csv").write_text("first")
-    monkeypatch.setattr(_runs, "watcher", edits_between_runs)
+    monkeypatch.setattr(runs, "watcher", edits_between_runs)
     with pytest.raises(SystemExit, match="2"):
         lab("--seeds 1")
     assert "data.csv has changed" in capsys.readouterr().err

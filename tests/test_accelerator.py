@@ -8,7 +8,7 @@ import torch
 from plaingrpo import models
 from plaingrpo.core import warm_up
 from plaingrpo.grpo import Config, log_probs
-from plaingrpo.ranks import join_ranks
+from plaingrpo.ranks.ranks import join_ranks
 from plaingrpo.sampler import Sampling, sample
 
 from helpers import close, run, transformer

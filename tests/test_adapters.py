@@ -12,7 +12,7 @@ from plaingrpo import UserError
 from plaingrpo.grpo import Config
 from plaingrpo.journal import load_checkpoint
 from plaingrpo.models import load
-from plaingrpo.models._lora import refuse_frozen_twins
+from plaingrpo.models.lora import refuse_frozen_twins
 
 from helpers import END, ROOT, close, run, write_model
 

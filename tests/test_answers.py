@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from plaingrpo import UserError, rewards
-from plaingrpo.rewards import Solution, _algebra
+from plaingrpo.rewards import algebra
+from plaingrpo.rewards.answers import Solution
 
 # Each line: a gold, then replies. "⏎" is a line break.
 RIGHT = Path(__file__).with_name("answers_right.txt").read_text(encoding="utf-8")
@@ -45,7 +46,7 @@ def test_only_math_does_algebra():
 
 def test_math_gives_up_on_what_would_never_end_and_goes_on(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(_algebra, "_SECONDS", 0.5)
+        patch.setattr(algebra, "_SECONDS", 0.5)
         assert rewards.math([r"\boxed{9^{9^{9^{9}}}}"], [r"\sqrt{2}"]) == [0]
     assert rewards.math([r"\boxed{x+x}"], ["2x"]) == [1]
 
@@ -57,7 +58,7 @@ def test_math_needs_no_alarm_signal_and_no_main_thread(monkeypatch):
 
 
 def test_a_signal_to_stop_the_run_changes_no_verdict_of_math():
-    process = _algebra._process_of(os.getpid(), _algebra.get_ident())
+    process = algebra._process_of(os.getpid(), algebra.get_ident())
     process.send_signal(signal.SIGINT)
     process.send_signal(signal.SIGTERM)
     assert rewards.math(["x+x"], ["2x"]) == [1]

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from plaingrpo import UserError
 from plaingrpo.audit import check, probe
-from plaingrpo.audit._diagnose import Diagnosis
+from plaingrpo.audit.diagnose import Diagnosis
 
 import helpers
 import planted
@@ -54,7 +54,7 @@ def ids(verdict, kind=None):
 def test_a_trainer_passes_under_its_own_like_and_under_no_other(name, monkeypatch):
     beta, faults = TRAINERS[name]
     arrays = trace(1, torch.float64, faults, beta, drift=0.6)
-    monkeypatch.setattr("plaingrpo.audit._compare.diagnose", lambda *_: Diagnosis([], False))  # for speed
+    monkeypatch.setattr("plaingrpo.audit.compare.diagnose", lambda *_: Diagnosis([], False))  # for speed
     passes = [like for like in TRAINERS if check(arrays, like=like, max_completion_length=16).ok]
     assert passes == (["verl", name] if name == "verl_0_9" else [name])  # verl's, with one micro-batch
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from plaingrpo.command import read_flags
-from plaingrpo.config import declared
+from plaingrpo.config.options import declared
 from plaingrpo.grpo import Config
 
 import helpers

@@ -8,10 +8,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from plaingrpo import UserError
+from plaingrpo.chat.template import Template
 from plaingrpo.collate import Rollout
 from plaingrpo.data import open_tasks
 from plaingrpo.grpo import Config
-from plaingrpo.models import Template, load, open_model
+from plaingrpo.models import load, open_model
 
 import helpers
 from helpers import write_rows

@@ -5,9 +5,9 @@ import pyarrow.parquet
 import pytest
 
 from plaingrpo import UserError
-from plaingrpo.data._scoring import default_reward
-from plaingrpo.models import open_source
-from plaingrpo.models._chat import Chat
+from plaingrpo.chat.chat import Chat
+from plaingrpo.models.source import open_source
+from plaingrpo.rewards.scoring import default_reward
 
 import helpers
 from helpers import BOS, END, TEMPLATE, load_data, write_model, write_rows

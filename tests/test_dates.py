@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from plaingrpo.data import _open_tasks
-from plaingrpo.models import _chat
+from plaingrpo.chat import chat
+from plaingrpo.tasks import opening
 
 import helpers
 from helpers import run, write_rows
@@ -18,7 +18,7 @@ from helpers import run, write_rows
 def today(monkeypatch):
     def set_day(day):
         fake = type("Fake", (date,), {"today": staticmethod(lambda: date(2025, 3, day))})
-        monkeypatch.setattr(_chat, "date", fake)
+        monkeypatch.setattr(chat, "date", fake)
 
     return set_day
 
@@ -47,9 +47,7 @@ def test_the_date_stays_with_the_run_and_does_not_choose_the_held_out_rows(dated
 def test_a_run_that_stored_no_date_keeps_its_prompts_and_its_held_out_rows(dated, today, monkeypatch):
     today(5)
     with monkeypatch.context() as patch:  # such runs held rows out by their ids
-        patch.setattr(
-            _open_tasks, "hold_out", lambda *args, real=_open_tasks.hold_out: real(*args[:3], False)
-        )
+        patch.setattr(opening, "hold_out", lambda *args, real=opening.hold_out: real(*args[:3], False))
         whole = run(dated, max_steps=6, eval_steps=2)
         run(dated, max_steps=2, eval_steps=2, output_dir="out")
     config = json.loads((path := Path("out/config.json")).read_text())

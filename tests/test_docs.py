@@ -5,7 +5,8 @@ import re
 import pytest
 
 from plaingrpo import rewards
-from plaingrpo.config import Config, declared
+from plaingrpo.config import Config
+from plaingrpo.config.options import declared
 
 from helpers import ROOT
 

@@ -12,10 +12,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from plaingrpo import UserError, core, run_folder
+from plaingrpo import UserError, core
 from plaingrpo.grpo import Config, train
-from plaingrpo.journal import _trackers, load_checkpoint
+from plaingrpo.journal import load_checkpoint, trackers
 from plaingrpo.models import load, save
+from plaingrpo.run_folder import disk
 
 import helpers
 from helpers import ROOT, Folder, close, finish, flags, python, run, run_on_ranks, start, start_ranks
@@ -50,7 +51,7 @@ def wait_for(name):
 
 
 def assert_goes_on(step, options, ranks=1):
-    assert run_folder.checkpoints(Path("out"))[-1:] == [Path(f"out/checkpoint-{step}")]
+    assert disk.checkpoints(Path("out"))[-1:] == [Path(f"out/checkpoint-{step}")]
     Path("event").unlink(missing_ok=True)
     runner = run if ranks == 1 else lambda options: run_on_ranks(ranks, options)
     runner(RESUME).assert_identical(runner(options))
@@ -237,9 +238,9 @@ def test_a_record_that_was_not_written_is_written_on_resume(job, monkeypatch):
             raise KeyboardInterrupt
         real(path, records)
 
-    real = run_folder.append
+    real = disk.append
     with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
-        patch.setattr(run_folder, "append", append)
+        patch.setattr(disk, "append", append)
         run(job, output_dir="out")
     assert_goes_on(3, job)
 
@@ -300,7 +301,7 @@ def test_a_signal_in_the_warm_up(warmed, monkeypatch, more, stage, done):
 
 def test_a_signal_while_checkpoint_0_is_written(warmed, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match="checkpoint-0"):
-        patch.setattr(run_folder, "flush_logs", ending_at_call(1, run_folder.flush_logs, terminate))
+        patch.setattr(disk, "flush_logs", ending_at_call(1, disk.flush_logs, terminate))
         run(warmed, output_dir="out")
     assert_warm_up_goes_on(warmed, 0, monkeypatch)
 
@@ -309,11 +310,11 @@ def test_a_tracker_that_fails_to_open_loses_no_warm_up(warmed, monkeypatch):
     def fail(*_):
         raise UserError("no tracker today")
 
-    monkeypatch.setattr(_trackers, "check_installed", lambda cfg: None)
-    monkeypatch.setitem(_trackers.OPEN, "wandb", fail)
+    monkeypatch.setattr(trackers, "check_installed", lambda cfg: None)
+    monkeypatch.setitem(trackers.OPEN, "wandb", fail)
     with pytest.raises(UserError, match=r"(?s)no tracker today.*checkpoint-0"):
         run(warmed, output_dir="out", report_to=["wandb"])
-    monkeypatch.setitem(_trackers.OPEN, "wandb", lambda *_: contextlib.nullcontext(lambda *_: None))
+    monkeypatch.setitem(trackers.OPEN, "wandb", lambda *_: contextlib.nullcontext(lambda *_: None))
     assert_warm_up_goes_on(warmed, 0, monkeypatch)
 
 

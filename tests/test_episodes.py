@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from plaingrpo import UserError, core
-from plaingrpo.journal._metrics import SAMPLER_GAP
-from plaingrpo.run_folder import later_turns
+from plaingrpo.journal.metrics import SAMPLER_GAP
+from plaingrpo.run_folder.log_files import later_turns
 
 import helpers
 from helpers import END, close, run, write_rows

@@ -5,7 +5,7 @@ import pytest
 
 from plaingrpo import UserError
 from plaingrpo.grpo import Config, evaluate
-from plaingrpo.journal._metrics import pass_at_k
+from plaingrpo.journal.metrics import pass_at_k
 from plaingrpo.models import load
 
 import helpers

@@ -8,7 +8,7 @@ import pytest
 
 from plaingrpo import core, grpo
 from plaingrpo.console import columns
-from plaingrpo.explain_layout import spans
+from plaingrpo.explain.layout import spans
 
 import helpers
 from helpers import flags, run, write_rows

@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 
 from plaingrpo import UserError
-from plaingrpo.data import read_rows
+from plaingrpo.data.files import read_rows
 
 from helpers import load_data, write_rows
 

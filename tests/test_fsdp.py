@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from plaingrpo import UserError, grpo, supervised
 from plaingrpo.grpo import Config
 from plaingrpo.models import load, make_trainable, open_model
-from plaingrpo.ranks import Ranks, join_ranks
+from plaingrpo.ranks.ranks import Ranks, join_ranks
 
 import helpers
 from helpers import close, finish, flags, run, run_on_ranks, start_ranks
@@ -177,7 +177,7 @@ def test_what_cannot_be_sharded_is_refused_before_loading(base, vlm, monkeypatch
     two = Ranks(0, 2, fsdp=True)
     with pytest.raises(UserError, match="--fsdp cannot shard a model that was passed"):
         open_model(Config(**base), load(base["model"], "float64"), two)
-    monkeypatch.setattr("plaingrpo.models._opening.load_model", None)
+    monkeypatch.setattr("plaingrpo.models.opening.load_model", None)
     with pytest.raises(UserError, match="--fsdp does not work with a vision model"):
         open_model(Config(model=str(vlm)), None, two)
 
@@ -189,7 +189,7 @@ def test_in_one_process_it_says_that_it_shards_nothing(base, capsys):
 
 FREED_BUFFERS = """
 import torch
-from plaingrpo.ranks._sharding import _give_back_large_buffers
+from plaingrpo.ranks.sharding import _give_back_large_buffers
 
 def resident_megabytes():
     return int(open("/proc/self/statm").read().split()[1]) * 4096 / 2**20

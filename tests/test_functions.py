@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from plaingrpo import UserError
-from plaingrpo.data import Finder
+from plaingrpo.rewards.functions import Finder
 
 import helpers
 from helpers import ROOT, Folder, finish, flags, python, run, start_ranks, write_rows

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from plaingrpo import core
-from plaingrpo.audit._runs import write_runs
+from plaingrpo.audit.runs import write_runs
 from plaingrpo.grpo import Policy
 
 import helpers
@@ -28,7 +28,7 @@ FLOAT32 = pytest.param("float32", marks=pytest.mark.slow)
 def golden(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("plaingrpo.report.write_or_warn", lambda folder: None)
+        patch.setattr("plaingrpo.report.one_run.write_or_warn", lambda folder: None)
         torch.set_num_threads(1)
         assert write_runs(folder / "draft", folder / "golden") == NAMES
     return (folder / "draft").rename(folder / "golden") / "runs"

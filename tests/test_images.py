@@ -10,10 +10,11 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from plaingrpo import UserError
-from plaingrpo.data._loader import Loader
+from plaingrpo.chat import images
+from plaingrpo.data.loader import Loader
 from plaingrpo.grpo import Config, log_probs
-from plaingrpo.journal._metrics import SAMPLER_GAP
-from plaingrpo.models import _images, _vision, open_model
+from plaingrpo.journal.metrics import SAMPLER_GAP
+from plaingrpo.models import open_model, vision
 
 import helpers
 from helpers import IMAGE, close, noise_image, run, write_rows
@@ -57,8 +58,8 @@ def test_each_row_is_sampled_with_its_own_images(pictures, vlm):
     ("options", "passes"), [({"beta": 0.1, "num_iterations": 2}, 1), ({"train_vision_tower": True}, 2)]
 )
 def test_an_image_is_encoded_once_for_its_group(pictures, monkeypatch, options, passes):
-    tiles, real = [], _vision._Tower.forward
-    monkeypatch.setattr(_vision._Tower, "forward", lambda self, x: tiles.append(len(x)) or real(self, x))
+    tiles, real = [], vision._Tower.forward
+    monkeypatch.setattr(vision._Tower, "forward", lambda self, x: tiles.append(len(x)) or real(self, x))
     run(pictures | options, per_device_train_batch_size=16, max_steps=options.get("num_iterations", 1))
     assert sum(tiles) == 4 * passes
 
@@ -127,7 +128,7 @@ def test_exif_rotation(vlm):
 def test_a_bad_image_is_refused_by_row(vlm, image, cause):
     noise_image((30, 30)).save(file := io.BytesIO(), "PNG")
     Path("cut.png").write_bytes(file.getvalue()[:900])
-    Image.new("1", (10_000, _images.MAX_PIXELS // 10_000 + 1)).save("big.png")
+    Image.new("1", (10_000, images.MAX_PIXELS // 10_000 + 1)).save("big.png")
     with pytest.raises(UserError, match=f"row 2 .*{cause}"):
         load(vlm, [{"question": "Q"}, {"question": "Q", "image": image}])
 

@@ -8,7 +8,6 @@ import layers
 @pytest.mark.parametrize(
     ("code", "fault"),
     [
-        ("from plaingrpo.models._chat import Chat", "imports plaingrpo.models._chat.Chat"),
         ("from plaingrpo.collate import _join", "imports plaingrpo.collate._join"),
         ("class A:\n    def f(self, chat):\n        return chat._date", "reads chat._date"),
         ("a, b = 1, 2", "several assignments"),
@@ -20,6 +19,6 @@ def test_a_private_reach_or_a_dense_statement_is_found(code, fault):
     assert fault in found
 
 
-def test_a_folder_and_a_class_may_use_their_own():
-    code = "from plaingrpo.data._files import x\nclass A:\n    def f(self, a):\n        self._n = a._n"
+def test_a_class_may_use_its_own():
+    code = "from plaingrpo.data.files import x\nclass A:\n    def f(self, a):\n        self._n = a._n"
     assert not list(layers.style_faults({"data._new": code}))

@@ -176,5 +176,5 @@ def test_an_edited_copy_runs_its_edit_everywhere(base):
 def test_an_import_against_the_direction_is_found():
     modules = layers.sources()
     assert not list(layers.faults(modules))
-    modules["data._files"] += "def f():\n    from plaingrpo import grpo\n"
-    assert [fault.split()[0] for fault in layers.faults(modules)] == ["data._files", "these"]
+    modules["data.files"] += "def f():\n    from plaingrpo import grpo\n"
+    assert [fault.split()[0] for fault in layers.faults(modules)] == ["data.files", "these"]

@@ -5,7 +5,7 @@ import pytest
 from plaingrpo import UserError, rewards
 from plaingrpo.collate import Rollout
 from plaingrpo.config import Config
-from plaingrpo.data._scoring import Scorer
+from plaingrpo.rewards.scoring import Scorer
 
 from helpers import function, run, run_on_ranks
 

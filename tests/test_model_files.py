@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from plaingrpo import UserError
+from plaingrpo.checkpoints.model_folders import newest_state
 from plaingrpo.grpo import Config, train
 from plaingrpo.journal import load_checkpoint
-from plaingrpo.journal._model_folders import newest_state
 from plaingrpo.models import load, save
 
 from helpers import VOCABULARY, close, command, flags, run, tokenizer, write_model

@@ -12,7 +12,9 @@ import pytest
 
 from plaingrpo import UserError
 from plaingrpo.command import read_flags
-from plaingrpo.config import PRESETS, Config, declared
+from plaingrpo.config import Config
+from plaingrpo.config.options import declared
+from plaingrpo.config.presets import PRESETS
 from plaingrpo.grpo import train
 
 from helpers import Folder, command, flags, run

@@ -10,7 +10,7 @@ import pytest
 from plaingrpo import UserError, rewards
 from plaingrpo.collate import Completion, Rollout
 from plaingrpo.data import open_tasks
-from plaingrpo.data._tool_calls import as_message
+from plaingrpo.episodes.tool_calls import as_message
 from plaingrpo.grpo import Config
 from plaingrpo.models import Chat, load
 

@@ -9,9 +9,8 @@ import pytest
 import torch
 
 from plaingrpo import UserError
-from plaingrpo.journal._metrics import SAMPLER_GAP
-from plaingrpo.ranks import Ranks
-from plaingrpo.ranks._ranks import _parse_dtype
+from plaingrpo.journal.metrics import SAMPLER_GAP
+from plaingrpo.ranks.ranks import Ranks, _parse_dtype
 
 import helpers
 from helpers import ROOT, Folder, close, finish, flags, run, run_on_ranks, start_ranks

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from plaingrpo import UserError, run_folder
+from plaingrpo import UserError
 from plaingrpo.grpo import Config, config_of, train
-from plaingrpo.report import compare_runs, series, write_report
+from plaingrpo.report import compare_runs, write_report
+from plaingrpo.report.curves import series
+from plaingrpo.run_folder import log_files
 
 import helpers
 from helpers import run, write_rows
@@ -88,7 +90,7 @@ def test_a_short_run_has_a_point_for_each_update_and_no_empty_panel(base, report
     rewards = [helpers.function("varied"), "exact"]
     each, pooled = run(base, reward=rewards), run(base, reward=rewards, logging_steps=10, max_steps=3)
     assert len(pooled.records()) == 1
-    curve = series([run_folder.curves(pooled.path)], "reward")
+    curve = series([log_files.curves(pooled.path)], "reward")
     assert curve == {step: [x] for step, x in enumerate(each.series("reward"), 1)}
     text = Page(pooled.path / "report.html").text
     assert all(x in text for x in ("Tied groups", "Reward: varied", "Reward: exact")) and "KL to" not in text
@@ -113,7 +115,7 @@ def titles(path):
 
 @pytest.fixture
 def no_drawing(monkeypatch):
-    monkeypatch.setattr("plaingrpo.report._charts._svg", lambda curves, has_legend: "")
+    monkeypatch.setattr("plaingrpo.report.charts._svg", lambda curves, has_legend: "")
 
 
 def test_it_says_what_the_task_is(base, no_drawing):

@@ -11,10 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from plaingrpo import UserError, core, run_folder
+from plaingrpo import UserError, core
+from plaingrpo.checkpoints import model_folders
+from plaingrpo.checkpoints.tensor_files import TensorWriter
 from plaingrpo.grpo import Config, train
-from plaingrpo.journal import _model_folders
-from plaingrpo.journal._tensor_files import TensorWriter
+from plaingrpo.run_folder import disk, log_files, run_file
 
 import helpers
 from helpers import Folder, finish, run, start
@@ -24,8 +25,8 @@ PLACES = {
     "update": (core, "take_step"),
     "sampling": (core, "sample"),
     "save": (TensorWriter, "write"),
-    "pruning": (run_folder, "discard"),
-    "final": (_model_folders, "write_model_files"),
+    "pruning": (disk, "discard"),
+    "final": (model_folders, "write_model_files"),
 }
 
 
@@ -76,12 +77,12 @@ def saving(base, eval_file):
 )
 def test_after_kill_9_resume_is_bit_identical(saving, options, place, call):
     assert finish(start(signalled, saving | options | {"output_dir": "out"}, place, call)) == -9
-    for log in run_folder.LOGS:  # a write may have been cut short, too
+    for log in disk.LOGS:  # a write may have been cut short, too
         with Path("out", log).open("a") as file:
             file.write('{"step": 9')
     assert finish(start(run, RESUME)) == 0
     Folder("out").assert_identical(run(saving | options))
-    assert len(run_folder.checkpoints(Path("out"))) == 2 and not list(Path("out").glob(".*unfinished"))
+    assert len(disk.checkpoints(Path("out"))) == 2 and not list(Path("out").glob(".*unfinished"))
 
 
 @pytest.mark.parametrize("kind", ["pictures", "episodes"])
@@ -96,9 +97,7 @@ def test_images_and_episodes_resume_inside_reused_rollouts(kind, request):
 def test_a_signal_saves_and_prints_the_command_that_continues(saving, number):
     options = saving | {"save_steps": 100}
     assert finish(start(signalled, options | {"output_dir": "out"}, "update", 3, number)) == 128 + number
-    assert run_folder.checkpoints(Path("out")) == [
-        Path("out/checkpoint-3")
-    ]  # the signal waited for the optimizer
+    assert disk.checkpoints(Path("out")) == [Path("out/checkpoint-3")]  # the signal waited for the optimizer
     command = shlex.split(Path("stderr").read_text().splitlines()[-1])
     assert helpers.command(*command[command.index("--resume") :]) == 0
     Folder("out").assert_identical(run(options))
@@ -188,11 +187,11 @@ def test_a_resume_uses_the_columns_that_the_run_chose(base, monkeypatch):
     base |= {"train_file": helpers.write_rows("two.jsonl", rows), "lr_scheduler_type": "constant"}
     whole = run(base)
     run(base, output_dir="out", max_steps=1)
-    monkeypatch.setattr("plaingrpo.data._loader.ANSWERS", ["output", "target"])  # as a later release might
+    monkeypatch.setattr("plaingrpo.data.loader.ANSWERS", ["output", "target"])  # as a later release might
     run({"output_dir": "out", "resume": True, "max_steps": 3}).assert_identical(whole)
 
 
-@pytest.mark.parametrize("log", run_folder.LOGS)
+@pytest.mark.parametrize("log", disk.LOGS)
 @pytest.mark.parametrize("left", [0, 0.7])
 def test_a_lost_log_does_not_block_the_checkpoint(base, eval_file, log, left):
     base |= {"lr_scheduler_type": "constant", "eval_file": eval_file}
@@ -218,12 +217,12 @@ def test_a_changed_reward_is_on_record_and_no_score_is_joined_across_it(
         file.write("PAY = 100.0\n")
     capsys.readouterr()
     resumed = run(RESUME, max_steps=4)
-    [earlier] = run_folder.read_run(resumed.path)["inputs"]["earlier_functions"]
+    [earlier] = run_file.read_run(resumed.path)["inputs"]["earlier_functions"]
     assert earlier["until"] == 2
     assert changed in earlier["code"]
     assert resumed.series("reward") == [0.25, 100]
     assert "0.250" not in capsys.readouterr().out
-    assert {x["reward"] for x in run_folder.curves(resumed.path) if "reward" in x} == {100}
+    assert {x["reward"] for x in log_files.curves(resumed.path) if "reward" in x} == {100}
 
 
 def test_a_checkpoint_does_not_grow_with_the_updates_since_the_last_record(base):

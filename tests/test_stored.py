@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from plaingrpo import UserError
 from plaingrpo.audit import assert_matches, check, export, load_cases
-from plaingrpo.audit._request import FLAGS
+from plaingrpo.audit.request import FLAGS
 from plaingrpo.report import write_report
 
 import helpers
@@ -29,7 +29,7 @@ def exported(tmp_path_factory):
 @pytest.fixture(scope="module")
 def as_pinned(tmp_path_factory):
     """The pinned cases' model has a pad id, whose lookup got no gradient."""
-    with helpers.padding_idx(), mock.patch("plaingrpo.audit._export.write_runs"):
+    with helpers.padding_idx(), mock.patch("plaingrpo.audit.exporting.write_runs"):
         export(folder := tmp_path_factory.mktemp("golden"))
     return load_cases(folder)
 

@@ -1,7 +1,7 @@
 import pytest
 
 from plaingrpo import core, grpo
-from plaingrpo.data import _built_in
+from plaingrpo.tasks import built_in
 
 from helpers import run
 
@@ -10,7 +10,7 @@ from helpers import run
 def test_held_out_prompts_never_occur_in_training(task):
     train, held = (
         {(row.get("prompt"), row.get("question"), row.get("image")) for row in rows}
-        for rows in _built_in.rows(grpo.Config(task=task))
+        for rows in built_in.rows(grpo.Config(task=task))
     )
     assert len(held) >= 100 and not train & held
 
@@ -34,7 +34,7 @@ def test_sort(capsys):
 
 @pytest.mark.slow
 def test_a_built_in_model_resumes_without_a_second_warm_up(monkeypatch):
-    monkeypatch.setitem(_built_in.WARM_UP, "guess", (10, 0.0))
+    monkeypatch.setitem(built_in.WARM_UP, "guess", (10, 0.0))
     options = {
         "task": "guess",
         "lr_scheduler_type": "constant",

@@ -9,11 +9,12 @@ import pytest
 
 from plaingrpo import UserError, core
 from plaingrpo.collate import Completion
-from plaingrpo.data import Finder, Toolbox
-from plaingrpo.data._tool_schemas import schema
+from plaingrpo.episodes.tool_schemas import schema
+from plaingrpo.episodes.tools import Toolbox
 from plaingrpo.grpo import Config, train
 from plaingrpo.models import load
-from plaingrpo.run_folder import later_turns
+from plaingrpo.rewards.functions import Finder
+from plaingrpo.run_folder.log_files import later_turns
 
 import helpers
 from helpers import END, ROOT, Folder, run

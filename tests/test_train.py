@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from plaingrpo import UserError, core, grpo
 from plaingrpo.grpo import Config, train
-from plaingrpo.journal._metrics import SAMPLER_GAP
+from plaingrpo.journal.metrics import SAMPLER_GAP
 from plaingrpo.models import load
 
 import helpers

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from plaingrpo import model as model_module
 from plaingrpo import sampler
 from plaingrpo.collate import collate
-from plaingrpo.fast import Memory, _decoding, _model, _products, _recomputing, _stepping_aside, _tiled_head
+from plaingrpo.fast import Memory, decoding, products, recomputing, stepping_aside, tiled_head, twins
 from plaingrpo.grpo import Config, log_probs, train
 from plaingrpo.model import Transformer
 from plaingrpo.models import load
@@ -24,7 +24,7 @@ import helpers
 from helpers import close, gradients, plain_logps, run, transformer
 
 PROMPTS, COMPLETIONS = [[1, 2, 3]] * 3 + [[9]] * 2, [[4, 5], [2], [7, 8, 9, 2], [3, 3, 3], [5, 2]]
-needs_onednn = pytest.mark.skipif(not _products.HAS_ONEDNN, reason="needs an x86 CPU")
+needs_onednn = pytest.mark.skipif(not products.HAS_ONEDNN, reason="needs an x86 CPU")
 
 
 def total(model):
@@ -59,8 +59,8 @@ def test_at_sizes_where_every_twin_is_on_they_equal_the_definitions():
     prompt = rng.choices(range(50_000), k=180)
     completions = [rng.choices(range(50_000), k=n) for n in (210, 209, 200, 190, 180, 170, 160, 100)]
     tokens = len(prompt) + sum(len(ids) - 1 for ids in completions)
-    assert tokens * 64 * 84 > _recomputing._FEW_ACTIVATIONS
-    assert sum(map(len, completions)) * 50_000 > _tiled_head._MANY_LOGITS
+    assert tokens * 64 * 84 > recomputing._FEW_ACTIVATIONS
+    assert sum(map(len, completions)) * 50_000 > tiled_head._MANY_LOGITS
     plain, fast = transformer(**sizes), transformer(twins=True, **sizes)
     for p in [*plain.layers.parameters(), *fast.layers.parameters()]:
         p.detach().mul_(0.3)  # or so deep a model would magnify rounding
@@ -124,8 +124,8 @@ def test_the_fast_model_works_with_autograd_grad_and_a_frozen_head(small_limits)
 @needs_onednn
 @pytest.mark.parametrize("few_activations", [0, 10**9])
 def test_onednn_products_give_the_same_gradient(few_activations, small_limits, monkeypatch):
-    monkeypatch.setattr(_products, "_ONEDNN_IS_FASTER", True)
-    monkeypatch.setattr(_recomputing, "_FEW_ACTIVATIONS", few_activations)
+    monkeypatch.setattr(products, "_ONEDNN_IS_FASTER", True)
+    monkeypatch.setattr(recomputing, "_FEW_ACTIVATIONS", few_activations)
     plain, fast = (transformer(dtype=torch.float32, qkv_bias=True, twins=x) for x in (False, True))
     with Operations() as operations:
         actual = gradients(fast, total(fast))
@@ -135,19 +135,19 @@ def test_onednn_products_give_the_same_gradient(few_activations, small_limits, m
 
 def test_the_products_own_backward_is_exact():
     x, W = torch.randn(2, 3, 4, dtype=torch.float64), torch.randn(5, 4, dtype=torch.float64)
-    assert torch.autograd.gradcheck(_products._Product.apply, (x.requires_grad_(), W.requires_grad_()))
+    assert torch.autograd.gradcheck(products._Product.apply, (x.requires_grad_(), W.requires_grad_()))
 
 
 @pytest.mark.parametrize("kind", ["onednn", "panels", "panels in float64"])
 @torch.no_grad()
 def test_the_decoding_twin_gives_the_same_logits(kind, small_limits, monkeypatch):
-    monkeypatch.setattr(_decoding, "_PANEL", 8)
-    monkeypatch.setattr(_decoding, "_IS_INTEL", kind == "panels")
+    monkeypatch.setattr(decoding, "_PANEL", 8)
+    monkeypatch.setattr(decoding, "_IS_INTEL", kind == "panels")
     dtype, tolerance = (torch.float64, 1e-10) if "64" in kind else (torch.float32, 1e-5)
     if dtype == torch.float64:  # oneDNN has no such product, but the rest of the twin can be held to it
-        monkeypatch.setattr(_decoding, "_is_copied", lambda *_: True)
+        monkeypatch.setattr(decoding, "_is_copied", lambda *_: True)
         W, x = torch.randn(24, 5, dtype=dtype), torch.randn(2, 3, 5, dtype=dtype)
-        close(_decoding._by_panels(W.unflatten(0, (-1, 8)).mT, W[:, 0], x), x @ W.T + W[:, 0])
+        close(decoding._by_panels(W.unflatten(0, (-1, 8)).mT, W[:, 0], x), x @ W.T + W[:, 0])
     shape = {"dtype": dtype, "qkv_bias": True, "qk_norm": True, "rms_norm_eps": 0.1}
     plain, fast = transformer(**shape), transformer(twins=True, **shape)
     for model in (plain, fast):
@@ -164,7 +164,7 @@ def test_the_decoding_twin_gives_the_same_logits(kind, small_limits, monkeypatch
 @needs_onednn
 @torch.no_grad()
 def test_the_decoding_twin_needs_four_products_a_block(small_limits, monkeypatch):
-    monkeypatch.setattr(_decoding, "_IS_INTEL", False)
+    monkeypatch.setattr(decoding, "_IS_INTEL", False)
     with Operations() as operations:
         sample(transformer(dtype=torch.float32, twins=True), [[1]], [0], Sampling(max_new_tokens=1))
     assert len(operations.results("_linear_pointwise")) == 4 * 2 + 1  # and one for the head
@@ -172,8 +172,8 @@ def test_the_decoding_twin_needs_four_products_a_block(small_limits, monkeypatch
 
 @pytest.mark.parametrize(("room", "tiles_made_again"), [(0, 4), (3 * 12, 2), (3 * 17, 0)])
 def test_backward_makes_again_only_the_logits_that_it_had_no_room_for(room, tiles_made_again, monkeypatch):
-    monkeypatch.setattr(_tiled_head, "_CPU_TILE", 5)
-    monkeypatch.setattr(_tiled_head, "_MANY_LOGITS", room)
+    monkeypatch.setattr(tiled_head, "_CPU_TILE", 5)
+    monkeypatch.setattr(tiled_head, "_MANY_LOGITS", room)
     model, targets = transformer(twins=True), torch.tensor([0, 7, 16])
     hidden = model.embed_tokens.weight[:3].detach().requires_grad_()
     inputs = hidden, model.lm_head.weight
@@ -191,7 +191,7 @@ def test_a_coarse_product_leaves_a_sure_token_s_log_prob_exact(monkeypatch):
     targets = torch.arange(0, 5000, 50)
     hidden = 10 * model.lm_head.weight.detach()[targets]
     exact = model.lm_head(hidden).double().log_softmax(1)[range(100), targets]
-    monkeypatch.setattr(_tiled_head, "product", lambda x, W: x.half().float() @ W.half().float().T)
+    monkeypatch.setattr(tiled_head, "product", lambda x, W: x.half().float() @ W.half().float().T)
     logps, _ = model.logps(hidden, targets)
     assert logps.max() <= 0 and (logps - exact).abs()[exact > -1e-3].max() < 1e-5
 
@@ -209,7 +209,7 @@ def test_no_tensor_of_a_loaded_model_holds_tokens_by_vocabulary_or_the_square_of
     prompts, completions = [[n // 8] * 40 for n in range(64)], [[n] * 50 for n in range(64)]
     with Largest() as largest:
         log_probs(model, prompts, completions)[0].sum().backward()
-    assert largest.size <= 3200 * _tiled_head._CPU_TILE < 3456**2  # scored tokens, and the pack
+    assert largest.size <= 3200 * tiled_head._CPU_TILE < 3456**2  # scored tokens, and the pack
 
 
 # ---------------------------------------------------------------------------- which run
@@ -226,7 +226,7 @@ def test_no_tensor_of_a_loaded_model_holds_tokens_by_vocabulary_or_the_square_of
 )
 def test_which_kernels_a_run_uses(options, said, base, capsys, monkeypatch):
     called = []
-    for module, name in [(_model, "BlockAttention"), (_model, "tiled_logps"), (_model, "SharedCache")]:
+    for module, name in [(twins, "BlockAttention"), (twins, "tiled_logps"), (twins, "SharedCache")]:
         twin = getattr(module, name)
         target, method = (twin, "__init__") if isinstance(twin, type) else (module, name)
         real = getattr(target, method)
@@ -267,9 +267,9 @@ assert state() == before
 def test_the_digests_are_those_of_the_definitions():
     """If this fails, bring the twins in line with your change, and then the digest."""
     modules = {"model": model_module, "sampler": sampler}
-    names = {name: name.split(".") for name in _stepping_aside.DIGESTS}
-    now = {name: _stepping_aside.digest(modules[file], x) for name, (file, x) in names.items()}
-    assert now == _stepping_aside.DIGESTS
+    names = {name: name.split(".") for name in stepping_aside.DIGESTS}
+    now = {name: stepping_aside.digest(modules[file], x) for name, (file, x) in names.items()}
+    assert now == stepping_aside.DIGESTS
 
 
 EDITS = {

@@ -1,14 +1,14 @@
 """Check any GRPO trainer against this one, and name its bug: `plaingrpo audit --help`.
 
-_check.py and _probe.py are the two ways in. Both read a trace (_trace.py), work out what its results should
-be (_step.py), and compare (_compare.py). Where they differ, _diagnose.py searches the known parts
-(_catalogue.py) for an objective that gives the trace's numbers.
+checking.py and probing.py are the two ways in. Both read a trace (trace.py), work out what its results should
+be (step.py), and compare (compare.py). Where they differ, diagnose.py searches the known parts
+(catalogue.py) for an objective that gives the trace's numbers.
 """
 
-from plaingrpo.audit._cases import assert_matches, load_cases
-from plaingrpo.audit._check import check
-from plaingrpo.audit._export import export
-from plaingrpo.audit._probe import probe
-from plaingrpo.audit._verdict import Finding, Verdict
+from plaingrpo.audit.cases import assert_matches, load_cases
+from plaingrpo.audit.checking import check
+from plaingrpo.audit.exporting import export
+from plaingrpo.audit.probing import probe
+from plaingrpo.audit.verdict import Finding, Verdict
 
 __all__ = ["Finding", "Verdict", "assert_matches", "check", "export", "load_cases", "probe"]

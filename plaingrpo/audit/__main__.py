@@ -7,13 +7,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from plaingrpo.audit import check, export
-from plaingrpo.audit._probe_inputs import ROUNDED_TIE, inputs
-from plaingrpo.audit._request import FLAGS, PRECISIONS
-from plaingrpo.audit._runs import RUNS
-from plaingrpo.audit._sample import sample_trace
-from plaingrpo.audit._trace import write_trace
-from plaingrpo.command import Parser, exit_status
+from plaingrpo.audit.checking import check
+from plaingrpo.audit.exporting import export
+from plaingrpo.audit.probe_inputs import ROUNDED_TIE, inputs
+from plaingrpo.audit.request import FLAGS, PRECISIONS
+from plaingrpo.audit.runs import RUNS
+from plaingrpo.audit.sample import sample_trace
+from plaingrpo.audit.trace import write_trace
+from plaingrpo.command.exit import exit_status
+from plaingrpo.command.parser import Parser
 from plaingrpo.console import say, write
 
 _NEW_FILE = "a new .safetensors or .npz file"

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from plaingrpo import UserError
-from plaingrpo.command import Parser, exit_status
+from plaingrpo.command.exit import exit_status
+from plaingrpo.command.parser import Parser
 from plaingrpo.console import say
 
 _DESCRIPTION = """\
@@ -30,9 +31,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         raise UserError(f"--tolerance must be a number from 0 up, such as 1e-6, not {flags['tolerance']}")
 
     # Only now, so that --help does not wait for torch.
-    from plaingrpo.diff._comparison import Comparison
-    from plaingrpo.diff._run import Run
-    from plaingrpo.diff._verdict import as_json, as_text
+    from plaingrpo.diff.comparison import Comparison
+    from plaingrpo.diff.run import Run
+    from plaingrpo.diff.verdict import as_json, as_text
 
     first = Run(Path(flags["first"]).expanduser())
     second = Run(Path(flags["second"]).expanduser())

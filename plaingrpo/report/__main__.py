@@ -1,8 +1,10 @@
 """Runs as one HTML page that needs no network: `plaingrpo report RUN [RUN ... --output FILE]`."""
 
-from plaingrpo.command import Parser, exit_status
+from plaingrpo.command.exit import exit_status
+from plaingrpo.command.parser import Parser
 from plaingrpo.console import say
-from plaingrpo.report import compare_runs, write_report
+from plaingrpo.report.comparison import compare_runs
+from plaingrpo.report.one_run import write_report
 
 
 def main() -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from plaingrpo.rewards import overlong
+from plaingrpo.rewards.built_in import overlong
 
 _LIMIT = 1280  # tokens. TRL's script fixes it, whatever max_completion_length is
 

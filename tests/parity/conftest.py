@@ -7,6 +7,6 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 @pytest.fixture(scope="session")
 def download():
-    from plaingrpo.models._hub import model_folder
+    from plaingrpo.models.hub import model_folder
 
     return lambda name: model_folder(f"HuggingFaceTB/{name}", weights=True)

@@ -16,12 +16,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import get_json_schema
 from trl.scripts.grpo import GRPOScriptArguments
 
-from plaingrpo.config import _trl, declared
-from plaingrpo.data import Toolbox
-from plaingrpo.data._tool_schemas import schema
+from plaingrpo.config import trl
+from plaingrpo.config.options import declared
+from plaingrpo.episodes.tool_schemas import schema
+from plaingrpo.episodes.tools import Toolbox
 from plaingrpo.grpo import Config
-from plaingrpo.models import Chat, load, read_source
-from plaingrpo.models._hub import model_folder
+from plaingrpo.models import Chat, load
+from plaingrpo.models.hub import model_folder
+from plaingrpo.models.source import read_source
 
 import helpers
 from helpers import run, write_rows
@@ -33,10 +35,10 @@ def test_every_option_of_trl_is_ours_or_in_the_table_and_its_default_is_accepted
         x for kind in (trl.GRPOConfig, trl.ModelConfig, GRPOScriptArguments) for x in dataclasses.fields(kind)
     ]
     theirs = {x.name: x.default for x in fields if x.init and x.name not in declared(Config)}
-    assert not theirs.keys() - _trl.TABLE.keys()
+    assert not theirs.keys() - trl.TABLE.keys()
     given = {name: x for name, x in theirs.items() if x is not dataclasses.MISSING} | {"dataset_name": "a/b"}
-    given = _trl.without_idle(given, given, is_for_trl=True)
-    assert _trl.translate(given, given, {}).faults == []
+    given = trl.without_idle(given, given, is_for_trl=True)
+    assert trl.translate(given, given, {}).faults == []
 
 
 @pytest.mark.parametrize("is_chat", [False, True])

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 
 from plaingrpo import models
 from plaingrpo.audit import assert_matches, load_cases
-from plaingrpo.data._loader import Loader
+from plaingrpo.data.loader import Loader
 from plaingrpo.grpo import Config
 from plaingrpo.model import stored_name
 from plaingrpo.sampler import Sampling, sample

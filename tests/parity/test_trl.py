@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 from trl import GRPOConfig, GRPOTrainer
 
 from plaingrpo import UserError, core, grpo
-from plaingrpo.config import declared
+from plaingrpo.config.options import declared
 from plaingrpo.sampler import Completion, Sampling, sample
 
 import helpers

@@ -1,0 +1,87 @@
+"""What a verdict does not cover, and what a passing trace should still hear."""
+
+from collections.abc import Iterator
+
+import torch
+
+from plaingrpo.audit import formulas
+from plaingrpo.audit.catalogue import Slots
+from plaingrpo.audit.request import NEEDED_ARRAYS, Request
+from plaingrpo.audit.step import Step
+from plaingrpo.config.presets import PRESET_NOTES
+from plaingrpo.console import excerpt
+
+_OF_GOLDEN_CASES = ("grad.", "updated.")  # arrays that a golden case has beside its trace
+
+
+def of_the_objective(step: Step, request: Request, objective: Slots) -> Iterator[str]:
+    """`objective` is the one that explains the trace, as far as one does."""
+    cfg = request.cfg
+    if cfg.like in PRESET_NOTES:
+        yield PRESET_NOTES[cfg.like]
+    for name, array in NEEDED_ARRAYS.items():
+        if getattr(cfg, name) and array not in step.trace:
+            effect = (
+                "old_logps stand in for them" if array == "sampler_logps" else "its KL term is not checked"
+            )
+            yield f"--like {cfg.like} uses {array}, which the trace lacks: {effect}."
+    if request.allows_either_side_of_the_filter and not objective["drop_tied_groups"]:
+        yield (
+            f"--like {cfg.like} drops tied groups before the loss, and this step counts them. It is taken as "
+            "recorded without that filter; to require the filter, give --drop_tied_groups."
+        )
+    if objective["policy"] == "reinforce":
+        yield (
+            "plain REINFORCE is only right on fresh samples, where π is π_old. "
+            "To take a second update on a batch, you need the ratio and its clip."
+        )
+    if cfg.mask_truncated_completions:
+        yield "completion_mask is taken as given: it must already be 0 on truncated completions."
+    if "logps_grad" in step.trace and step.trace["logps_grad"][~step.mask].any():
+        yield "logps_grad is not 0 outside the mask. That is ignored, but in a real gradient it is a bug."
+
+
+def of_unchecked_arrays(
+    step: Step, request: Request, objective: Slots, unknown: list[str], has_stop_id: bool
+) -> Iterator[str]:
+    trace = step.trace
+    unknown = [name for name in unknown if not name.startswith(_OF_GOLDEN_CASES)]
+    if unknown:
+        names = excerpt(", ".join(unknown), 200)
+        yield f"these arrays are not part of a trace, and were not checked: {names}"
+    has_idle_ids = "completion_ids" in trace and not has_stop_id
+    if not request.cfg.model and (request.cfg.temperature != 1 or has_idle_ids):
+        yield "without --model, logps are taken as given: token ids and the temperature are not checked."
+    if "rewards" not in trace:
+        yield "without rewards, the advantages are taken as given."
+    stages = trace.keys() & {"loss", "logps_grad"}
+    uses_ref = _uses_ref(objective) or _uses_ref(step.reference)
+    if "ref_logps" in trace and stages and not uses_ref and step.agrees(objective, stages):
+        yield "ref_logps is unused, since --beta is 0."
+
+
+def _uses_ref(s: Slots) -> bool:
+    return bool(s["beta"] or s["kl_in_rewards"] or s["kl_in_advantages"] or s["ratio"] == "reference")
+
+
+def of_a_weak_trace(step: Step, objective: Slots) -> Iterator[str]:
+    """The branches that the trace's inputs do not reach."""
+    t = step.tokens
+    A, _ = step.trained_on(step.reference)
+    if not A.any():
+        yield "weak trace: all advantages are 0, so the policy term is not tested."
+    if "loss" not in step.trace and "logps_grad" not in step.trace:
+        return
+    ratio = step.ratio(objective)[t.mask]
+    low, high = formulas.edges(objective)
+    clips = objective["policy"] == "clip" and objective["ratio"] != "ignored"
+    if step.is_on_policy:
+        yield "weak trace: the ratio is 1 everywhere, so the ratio and clipping are not tested."
+    elif clips and ((low < ratio) & (ratio < high)).all():
+        yield "weak trace: no ratio leaves the clipping range, so clipping is not tested."
+    if len(t.mask.sum(1).unique()) == 1:
+        yield "weak trace: all completions have equal lengths, so the normalisers cannot be told apart."
+    if objective["beta"] and torch.equal(t.logps[t.mask], t.ref[t.mask]):
+        yield "weak trace: the policy equals the reference, so the KL term is not tested."
+    if "logps_grad" not in step.trace:
+        yield "weak trace: without logps_grad, a right loss with a wrong gradient would pass."

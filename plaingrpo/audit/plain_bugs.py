@@ -1,0 +1,78 @@
+"""Bugs that show in the arrays themselves, with no search for an objective."""
+
+import torch
+from torch import Tensor
+
+from plaingrpo.audit import formulas
+from plaingrpo.audit.catalogue import BUG
+from plaingrpo.audit.step import Step
+from plaingrpo.audit.trace import Trace, not_finite
+from plaingrpo.audit.verdict import Finding, Outcome, differs
+from plaingrpo.console import count
+
+
+def mask_outcomes(trace: Trace, stop_ids: list[int]) -> list[Outcome]:
+    """The mask must end with the first stop token."""
+    mask = trace["completion_mask"]
+    is_last = mask & (mask.cumsum(1) == mask.sum(1, keepdim=True))
+    is_stop = torch.isin(trace["completion_ids"].long(), torch.tensor(stop_ids))
+    follows_stop = torch.nn.functional.pad(is_stop, (1, -1))
+    precedes_stop = torch.nn.functional.pad(is_stop, (-1, 1))
+    too_short = (is_last & ~is_stop & precedes_stop).any(1)
+    too_long = (is_last & is_stop & follows_stop).any(1)
+    bugs = [
+        ("stop_token=masked", too_short, "the stop token is masked out, so stopping is never trained"),
+        ("stop_token=repeated", too_long, "the mask runs on past the stop token"),
+    ]
+    outcomes = []
+    for name, is_wrong, text in bugs:
+        if is_wrong.any():
+            place = f"in {count(int(is_wrong.sum()), 'completion')}, first in {_first(is_wrong)}"
+            finding = Finding(name, BUG, f"{text}: {place}", float(is_wrong.double().mean()))
+            outcomes.append(differs("completion_mask", finding, "does not end at the stop token"))
+    return outcomes
+
+
+def _first(is_so: Tensor) -> str:
+    return f"completion {int(is_so.byte().argmax())}"
+
+
+def pooled_gradient(step: Step) -> Finding | None:
+    """If log-probs are summed over the whole batch before the ratio is taken, all get one gradient."""
+    gradient = step.actual("logps_grad")[step.mask]
+    A = step.trained_on(step.reference)[0].expand_as(step.mask)[step.mask]
+    if not gradient.any() or not A.min() < 0 < A.max():
+        return None
+    if gradient.max() - gradient.min() > 8 * step.error * gradient.abs().max():
+        return None
+    text = "every token has the same gradient, whatever its advantage: is the batch summed too early?"
+    return Finding("rows=pooled", BUG, text, 1.0)
+
+
+def nan_from_ties(trace: Trace) -> Outcome | None:
+    """If the first result that has a NaN has it for whole tied groups, and nowhere else."""
+    if "rewards" not in trace:
+        return None
+    group = trace["group"]
+    is_scored = ~trace["rewards"].isnan()
+    is_tied = formulas.is_tied(trace["rewards"], group) & (formulas.sum_by(group, is_scored.long()) > 1)
+    counts = trace["completion_mask"].any(1)
+    for stage in ("advantages", "logps_grad"):
+        if stage not in trace or not not_finite(trace, stage).any():
+            continue
+        is_broken = not_finite(trace, stage).view(len(group), -1).any(1)
+        in_broken_group = formulas.sum_by(group, is_broken.long()) > 0
+        if torch.equal(is_broken, in_broken_group & is_tied & counts):
+            return tied_group_gives_nan(stage, trace["rewards"], is_broken & is_scored)
+        break
+    return None
+
+
+def tied_group_gives_nan(stage: str, rewards: Tensor, is_member: Tensor) -> Outcome:
+    """`is_member` [N] marks the completions of that group."""
+    text = (
+        f"a tied group gives NaN: in the group of {_first(is_member)} all rewards equal "
+        f"{float(rewards[is_member][0]):g}, so 0 is divided by 0. Add an epsilon to the divisor, "
+        "as in std + 1e-4"
+    )
+    return differs(stage, Finding("tied_groups=nan", BUG, text, 1.0), "NaN in a tied group")

@@ -1,0 +1,85 @@
+"""Inputs that reach every branch. A real first step has ratio 1 and KL 0, which hides most bugs."""
+
+import torch
+from torch import Tensor
+
+from plaingrpo.audit.noise import noise
+from plaingrpo.audit.trace import Trace
+
+N = 64
+T = 24
+GROUP_SIZE = 8
+IN_LAST_GROUP = torch.arange(N) >= N - GROUP_SIZE  # the tied one
+ROUNDED_TIE = 0.7  # in float32, the mean of eight of these is not quite 0.7
+
+_MICRO_BATCH_SIZES = [12, 20, 10, 22]
+_HIGHEST_LOGP = -0.01
+# Another shape. Both are primes, so that neither is a whole factor away from T.
+_OTHER_WIDTH = 37
+_OTHER_LONGEST = 19
+
+
+def inputs(tie: float | None = 1.0) -> Trace:
+    """Eight groups of eight, in float32. The last group's rewards all equal `tie`, unless that is None."""
+    logps = -0.1 - 2 * noise("logps", (N, T)).abs()
+    logps -= 3.4 * (noise("rare", (N, T)) > 0.9)
+    whole_drift = 0.35 * noise("rows", (N, 1))  # so that whole completions leave the clipping range too
+    old = logps + _gaps("old") + whole_drift
+    old = old.clamp(max=logps / 20)  # so that even the bug exp(logps / old_logps) does not overflow
+    far_below = -(logps + 2.1).clamp(max=0)  # only a rare token can be far less likely than in the reference
+    floats = {
+        "rewards": _rewards(tie),
+        "logps": logps,
+        "old_logps": old,
+        "ref_logps": (logps + _gaps("ref") + far_below).clamp(max=_HIGHEST_LOGP),
+        "sampler_logps": (old + _gaps("sampler") / 2).clamp(max=_HIGHEST_LOGP),
+        "entropy": 1 + noise("entropy", (N, T)),
+    }
+    n = torch.arange(N)
+    lengths = (7 * n + n // 5) % T + 1  # every length, in no order
+    return {name: x.float() for name, x in floats.items()} | {
+        "group": n // GROUP_SIZE,
+        "completion_mask": (torch.arange(T) < lengths[:, None]).long(),
+        "micro_batch": torch.repeat_interleave(torch.tensor(_MICRO_BATCH_SIZES)),
+    }
+
+
+def _gaps(seed: str) -> Tensor:
+    """Between two log-probs, [N, T]: mostly small, and now and then large."""
+    x = noise(seed, (N, T))
+    return 0.4 * x + 3.4 * x**15
+
+
+def _rewards(tie: float | None) -> Tensor:
+    rewards = noise("rewards", (N,)).view(-1, GROUP_SIZE)
+    rewards *= rewards.mean(1, keepdim=True).sign()  # some stay negative, but a mean is fit to divide by
+    member = torch.arange(GROUP_SIZE)
+    rewards[0] = member == 2  # a lone success
+    rewards[1] = member != 5  # a lone failure
+    rewards[2] = member % 3 == 0
+    rewards[3] *= 1e-3  # such a small std shows the epsilon that is added to it
+    if tie is not None:
+        rewards[-1] = tie
+    return rewards.flatten()
+
+
+def reshaped(given: Trace) -> Trace:
+    """The same completions, with the longest ones cut short and yet more padding."""
+    repeated = torch.arange(_OTHER_WIDTH) % T
+    wider = {name: x[:, repeated] if x.dim() == 2 else x for name, x in given.items()}
+    wider["completion_mask"][:, _OTHER_LONGEST:] = 0
+    return wider
+
+
+def with_lone_group(given: Trace) -> Trace:
+    """One completion, whose reward is 1, is a group of its own."""
+    group = given["group"].clone()
+    group[2 * GROUP_SIZE + 3] = N
+    return given | {"group": group}
+
+
+def with_one_moved(given: Trace, completion: int) -> Trace:
+    """One completion has other log-probs."""
+    logps = given["logps"].clone()
+    logps[completion] -= 0.3
+    return given | {"logps": logps}

@@ -1,0 +1,1 @@
+"""Turns text into a model's ids and back: the tokenizer, the chat template, messages and images."""

@@ -1,0 +1,171 @@
+"""Conversations in one form, whatever shape a file gives them. It is the form that chat templates read:
+
+    {"role": "assistant",
+     "content": text, or a list of parts if there are images,
+     "reasoning_content": text,
+     "tool_calls": [{"type": "function", "function": {"name": text, "arguments": a dict}}]}
+
+The last two may be absent. Any other key stays as it is.
+"""
+
+import json
+from itertools import pairwise
+from typing import Any
+
+from plaingrpo import UserError
+from plaingrpo.chat.cells import fold, unpacked
+from plaingrpo.console import excerpt
+
+Message = dict[str, Any]
+Messages = list[Message]
+Prompt = str | Messages
+
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # in transformers' order
+
+_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "model": "assistant",
+    "observation": "tool",
+    "function": "tool",
+}
+_CALLS = ("function_call", "tool_call", "tool_use")  # the types of a part that is a call
+_KEYS_OF_A_CALL = {"name", "id", "type"}  # beside its arguments
+
+
+def clean_messages(value: list[Any]) -> Messages:
+    messages = [_clean_message(given) for given in value]
+    for before, message in pairwise(messages):
+        if before["role"] == message["role"] == "assistant" and "tool_calls" in message:
+            raise UserError(
+                "a tool call stands in a message of its own, so the reply before it would end without the "
+                "call. Give one assistant message both its text and all its tool_calls."
+            )
+    return messages
+
+
+def text_of(content: Any) -> str:
+    """A message's text, without its images."""
+    if isinstance(content, list):
+        return "".join(part.get("text") or "" if isinstance(part, dict) else str(part) for part in content)
+    return str(content)
+
+
+def with_text(message: Message, text: str) -> Message:
+    """The message with another text. A template for images reads only parts, so parts stay parts."""
+    if isinstance(message["content"], str):
+        return message | {"content": text}
+    images = [part for part in message["content"] if part["type"] != "text"]
+    return message | {"content": [*images, {"type": "text", "text": text}]}
+
+
+def in_parts(message: Message) -> Message:
+    if isinstance(message["content"], str):
+        return message | {"content": [{"type": "text", "text": message["content"]}]}
+    return message
+
+
+def calls_as_text(calls: list[dict[str, Any]]) -> str:
+    """In the form that --tools runs."""
+    written = [json.dumps(call["function"], ensure_ascii=False, default=str) for call in calls]
+    return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in written)
+
+
+def with_calls_in_text(message: Message) -> Message:
+    """For templates that have no place for calls, such as SmolLM3's."""
+    if not message.get("tool_calls"):
+        return message
+    text = text_of(message["content"])
+    calls = calls_as_text(message["tool_calls"])
+    return with_text(message, f"{text}\n{calls}" if text else calls)
+
+
+# ---------------------------------------------------------------------------- one message
+
+
+def _clean_message(given: Any) -> Message:
+    message = {}
+    if isinstance(given, dict):
+        message = {fold(str(key)): value for key, value in given.items() if value is not None}
+    for ours, sharegpts in (("role", "from"), ("content", "value")):
+        if ours not in message and sharegpts in message:
+            message[ours] = message.pop(sharegpts)
+    says_something = message.keys() & {"content", "tool_calls", "function_call", *REASONING_KEYS}
+    if not isinstance(message.get("role"), str) or not says_something:
+        raise UserError(f'a message needs a "role" and a "content", but one is {excerpt(repr(given))}')
+
+    role = message["role"].strip().lower()
+    role = _ROLES.get(role, role)
+    content = message.get("content", "")
+    calls = _listed(message.pop("tool_calls", "")) + _listed(message.pop("function_call", ""))
+    thoughts = [message[key] for key in REASONING_KEYS if message.get(key)]
+    if role == "function_call":  # ShareGPT's turn of calls, which may begin with a thought
+        role = "assistant"
+        thought, closing, written = (
+            content.rpartition("</think>") if isinstance(content, str) else ("", "", content)
+        )
+        content = thought + closing
+        calls += _listed(written)
+    elif isinstance(content, list) and (role != "tool" or all(map(_kind_of, content))):
+        content = _proper_parts(content, thoughts, calls)
+    elif not isinstance(content, str):  # a tool's result may be any value
+        content = json.dumps(content, ensure_ascii=False, default=str)
+
+    message |= {"role": role, "content": content}
+    if calls:
+        message["tool_calls"] = [_clean_call(call) for call in calls]
+    if thoughts:
+        if not all(isinstance(thought, str) for thought in thoughts):
+            raise UserError(f"a message's reasoning must be text, but one is {excerpt(repr(given))}")
+        thought = "\n\n".join(dict.fromkeys(thoughts))
+        message |= {"reasoning_content": thought, "thinking": thought}  # templates read one of these
+    return message
+
+
+def _listed(value: Any) -> list[Any]:
+    value = unpacked(value)
+    if isinstance(value, list):
+        return value
+    return [value] if value else []
+
+
+def _proper_parts(content: list[Any], thoughts: list[Any], calls: list[Any]) -> list[Any]:
+    """The parts that are text or images. Those that are reasoning or calls are added to the two lists."""
+    parts = []
+    for part in content:
+        kind = _kind_of(part)
+        if kind is None:
+            raise UserError(f"a content part must be text or an image, but one is {excerpt(repr(part))}")
+        held = next(
+            (part[key] for key in (kind, "text", "value", "content") if part.get(key) is not None), None
+        )
+        if kind in REASONING_KEYS:
+            thoughts.append(held)
+        elif kind in _CALLS:
+            calls += _listed(held or part)
+        else:
+            parts.append(part | {kind: held})
+    return parts
+
+
+def _kind_of(part: Any) -> Any:
+    """The type of a content part, or None if this is no part."""
+    kind = part.get("type") if isinstance(part, dict) else None
+    return kind if kind in ("text", "image", "image_url", *REASONING_KEYS, *_CALLS) else None
+
+
+def _clean_call(given: Any) -> dict[str, Any]:
+    call = unpacked(given)
+    function = unpacked(call.get("function") or call) if isinstance(call, dict) else None
+    if isinstance(function, dict) and isinstance(function.get("name"), str):
+        others = {key: x for key, x in function.items() if key not in _KEYS_OF_A_CALL and x not in (None, "")}
+        arguments = unpacked(others.get("arguments", others.get("input"))) if others else {}
+        if isinstance(arguments, dict):
+            identity = {"id": call["id"]} if call.get("id") else {}
+            return identity | {
+                "type": "function",
+                "function": {"name": function["name"], "arguments": arguments},
+            }
+    raise UserError(
+        f'a tool call needs a "name" and an object of "arguments", but one is {excerpt(repr(given))}'
+    )

@@ -1,0 +1,1 @@
+"""Saves a run however it ends, and brings it back: snapshots, their files, and signals."""

@@ -1,0 +1,1 @@
+"""--explain: one real step, printed stage by stage."""

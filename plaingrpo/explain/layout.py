@@ -1,0 +1,81 @@
+"""How --explain looks: headings and tables that fit a terminal of 80 columns."""
+
+import textwrap
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from plaingrpo.chat.chat import Chat
+from plaingrpo.collate import Batch
+from plaingrpo.console import columns, excerpt, say
+
+WIDTH = 79
+INDENT = "   "
+
+_PARAGRAPH_WIDTH = 76
+_TOKEN_WIDTH = 12
+_TOKENS = 6  # shown of each completion
+
+
+def stage(title: str, function: str, text: str) -> None:
+    say(f"\n{title}  [{function}]")
+    say(textwrap.fill(text, _PARAGRAPH_WIDTH, initial_indent=INDENT, subsequent_indent=INDENT))
+
+
+def text_of(chat: Chat, ids: Sequence[int]) -> str:
+    return chat.decode(ids, special=True) or " ".join(f"[{token}]" for token in ids)
+
+
+def spans(indices: list[int]) -> str:
+    """[0, 1, 2, 5] as 0-2,5."""
+    runs: list[list[int]] = []
+    for index in indices:
+        if runs and runs[-1][-1] == index - 1:
+            runs[-1].append(index)
+        else:
+            runs.append([index])
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) or "none"
+
+
+def table(
+    header: Sequence[str], lines: Sequence[Sequence[object]], text_width: int, number_width: int = 12
+) -> None:
+    """The first column is a running number, the second text, and the rest numbers."""
+    room = number_width - 1  # after a space
+    for first, text, *numbers in [header, *lines]:
+        cells = "".join(" " + _cell(number, room).rjust(room) for number in numbers)
+        say(f"{INDENT}{first!s:>3} {_fitted(str(text), text_width)}{cells}")
+
+
+def token_table(chat: Chat, batch: Batch, completions: list[int], shown: dict[str, Tensor]) -> None:
+    """A line for each of the first trained tokens of these completions. `shown` are the columns, [N, T]."""
+    blank = [""] * len(shown)
+    lines: list[list[object]] = []
+    for n in completions:
+        trained = batch.loss_mask[n].nonzero()[:, 0].tolist()
+        for t in trained[:_TOKENS]:
+            number = n if t == trained[0] else ""
+            token = text_of(chat, [batch.completion_ids[n][t]])
+            lines.append([number, token, *(column[n, t].item() for column in shown.values())])
+        if not trained:
+            lines.append([n, "masked", *blank])
+        elif len(trained) > _TOKENS:
+            lines.append(["", f"+{len(trained) - _TOKENS} more", *blank])
+    table(["i", "token", *shown], lines, _TOKEN_WIDTH)
+
+
+def _cell(value: object, width: int) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if not isinstance(value, float):
+        return str(value)
+    text = f"{value:z.4g}"  # z writes -0 as 0
+    return text if len(text) <= width else f"{value:.2g}"
+
+
+def _fitted(text: str, width: int) -> str:
+    """Exactly `width` columns of the terminal."""
+    shown = excerpt(text, width)
+    if columns(shown) > width:  # some characters take two columns
+        shown = excerpt(text, width // 2)
+    return shown + " " * (width - columns(shown))

@@ -1,0 +1,173 @@
+"""The bookkeeping of one evaluation: its batches, pass@k and the user's compute_metrics."""
+
+import math
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from plaingrpo import UserError
+from plaingrpo.collate import Batch, Rollout, groups_of
+from plaingrpo.config import Config
+from plaingrpo.console import excerpt, users_code
+from plaingrpo.journal.metrics import Tally, pass_at_k
+from plaingrpo.journal.own_metrics import OwnMetrics, means
+from plaingrpo.journal.rollouts import write_rollouts
+from plaingrpo.ranks.ranks import Ranks
+from plaingrpo.rewards.arguments import inputs_of
+from plaingrpo.run_folder import json_values
+from plaingrpo.tasks.task import Task
+
+_TIMINGS = ("runtime", "samples_per_second", "steps_per_second")
+_ALWAYS_NUMBERS = ("kl", "greedy_reward")  # they are printed and drawn, also where a run has none of its own
+_ALL = ""  # the label of the metrics over all held-out tasks
+
+
+class _Predictions(dict[str, list[Any]]):
+    """What compute_metrics gets: lists with an entry for each completion, by key or as attributes."""
+
+    def __getattr__(self, name: str) -> list[Any]:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(f"there is no {name!r}, only {', '.join(self)}") from None
+
+
+class Evaluation:
+    """With several held-out tasks, each has metrics under its label. The plain names cover all rows."""
+
+    def __init__(
+        self, cfg: Config, tasks: list[Task], step: int, ranks: Ranks, folder: Path, bar: Any
+    ) -> None:
+        self.own_metrics = OwnMetrics()
+        self._cfg = cfg
+        self._tasks = tasks
+        self._step = step
+        self._ranks = ranks
+        self._folder = folder
+        self._bar = bar
+        self._started = time.perf_counter()
+
+        group_size = cfg.num_generations_eval or cfg.num_generations
+        self._rows_in_batch = math.ceil(cfg.per_device_eval_batch_size * ranks.trainers / group_size)
+        powers_of_two = {2**n for n in range(group_size.bit_length())}
+        self._ks = sorted(powers_of_two | {group_size})  # of pass@k
+
+        self._rows = {task.label: len(task) for task in tasks}
+        self._rows[_ALL] = sum(map(len, tasks))
+        self._tallies = {label: Tally() for label in self._rows}
+        self._knows_what_passes = True
+        self._predictions = _Predictions()
+        self._computed: dict[str, Any] = {}  # by compute_metrics
+
+    def batches(self) -> Iterator[Task]:
+        """Each batch, as a task that has only those rows."""
+        for task in self._tasks:
+            self._task = task
+            for start in range(0, len(task), self._rows_in_batch):
+                end = min(start + self._rows_in_batch, len(task))
+                yield task.with_rows(range(start, end))
+                self._bar.update(end - start)
+        self._bar.close()
+
+    def add(self, rollouts: list[Rollout], batch: Batch, logps: Tensor, entropy: Tensor, loss: Any) -> None:
+        task = self._task
+        later = {"greedy_reward", *_TIMINGS} | {f"pass@{k}" for k in self._ks}
+        for label in {_ALL, task.label}:
+            tally = self._tallies[label]
+            tally.add_rollouts(rollouts, task.has_episodes, self._cfg, later)
+            tally.add_tokens(batch, logps, entropy, loss, self._cfg)
+            tally.add("loss", [float(loss.total) / self._rows[label]], "sum")
+            for group in groups_of(rollouts):
+                self._add_pass_at_k(tally, group)
+        if self._ranks.is_main:
+            head: dict[str, Any] = {"step": self._step, "mode": "eval"}
+            if task.label:
+                head["file"] = task.label
+            write_rollouts(self._folder, head, rollouts, batch, task.data)
+            self._compute_metrics(rollouts)
+
+    def add_greedy(self, rollouts: list[Rollout]) -> None:
+        for label in {_ALL, self._task.label}:
+            self._tallies[label].add("greedy_reward", [rollout.reward for rollout in rollouts])
+
+    def _add_pass_at_k(self, tally: Tally, group: list[Rollout]) -> None:
+        right = self._task.functions.scorer.passes(group)
+        if right is None:
+            self._knows_what_passes = False
+            return
+        for k in self._ks:
+            chance = pass_at_k(len(right), sum(right), k) if k <= len(right) else None
+            tally.add(f"pass@{k}", [chance])
+
+    def _compute_metrics(self, rollouts: list[Rollout]) -> None:
+        """It sees a task's rows all at once, or under --batch_eval_metrics a batch at a time."""
+        task = self._task
+        function = task.functions.compute_metrics
+        if function is None:
+            return
+        columns = inputs_of(rollouts, task.data) | {"rewards": [rollout.reward for rollout in rollouts]}
+        for name, values in columns.items():
+            self._predictions.setdefault(name, []).extend(values)
+        is_last = rollouts[-1].row == len(task) - 1
+        if not (is_last or self._cfg.batch_eval_metrics):
+            return
+
+        where = f"compute_metrics, at step {self._step},"
+        keywords = {"compute_result": is_last} if self._cfg.batch_eval_metrics else {}
+        with users_code(where):
+            result = function(self._predictions, **keywords)
+        self._predictions = _Predictions()
+        if is_last:
+            self._computed |= _labelled(task.label, _checked(result, where))
+
+    def result(self) -> dict[str, Any]:
+        """All metrics, with eval_ in front."""
+        seconds = time.perf_counter() - self._started
+        batches = sum(math.ceil(len(task) / self._rows_in_batch) for task in self._tasks)
+        timings = (seconds, self._rows[_ALL] / seconds, batches / seconds)
+        record = dict(zip(_TIMINGS, timings, strict=True))
+        for label, tally in self._tallies.items():
+            summary = tally.summary(self._cfg)
+            if not self._knows_what_passes:
+                for k in self._ks:
+                    summary.pop(f"pass@{k}", None)
+            record = _labelled(label, summary) | record
+
+        computed = self._ranks.from_main(self._computed)
+        for name in sorted(computed):
+            if name in record:
+                raise UserError(f"compute_metrics returned {name!r}, which would hide ours. Rename it.")
+        record |= computed
+        record |= means(self.own_metrics.collect(self._ranks, record))
+        return _labelled("eval", record)
+
+
+def _labelled(label: str, metrics: dict[str, Any]) -> dict[str, Any]:
+    return {f"{label}_{name}" if label else name: value for name, value in metrics.items()}
+
+
+def _checked(result: Any, where: str) -> dict[str, Any]:
+    """What compute_metrics returned, as JSON values, and without eval_ in front of the names."""
+    if not isinstance(result, Mapping):
+        raise UserError(f"{where} returned {excerpt(repr(result))}. Return a dict of metrics.")
+    metrics = {}
+    for name, value in result.items():
+        metrics[str(name).removeprefix("eval_")] = _as_metric(name, value, where)
+    if len(metrics) < len(result):
+        raise UserError(f"{where} returned one name both with and without eval_ in front. Rename one.")
+    for name in _ALWAYS_NUMBERS:
+        if not isinstance(metrics.get(name), (int, float, type(None))):
+            shown = excerpt(repr(metrics[name]))
+            raise UserError(f"{where} returned {shown} for {name!r}, one of our names. Rename it.")
+    return metrics
+
+
+def _as_metric(name: Any, value: Any, where: str) -> Any:
+    def otherwise(other: Any) -> None:
+        if not isinstance(other, float):  # NaN and the infinities become null
+            raise UserError(f"{where} returned {excerpt(repr(other))} in {name!r}. Return numbers.")
+
+    return json_values.as_json(value, otherwise)

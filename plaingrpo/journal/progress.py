@@ -1,0 +1,74 @@
+"""What the journal remembers of a run, beside its tensors. Samples and data order follow from the step."""
+
+import math
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from plaingrpo.journal.metrics import SAMPLER_GAP
+from plaingrpo.journal.own_metrics import Sums, add_sums, means
+from plaingrpo.journal.streaks import Streaks
+
+_LATEST = ("grad_norm", "learning_rate")  # as in TRL, a record has their last value and not their mean
+
+
+@dataclass
+class Progress:
+    """It goes into each checkpoint as JSON."""
+
+    step: int = 0  # updates done
+    evaluated: bool = False  # after the last of them
+    num_tokens: int = 0
+    streaks: Streaks = field(default_factory=Streaks)
+    log_sizes: dict[str, int] = field(default_factory=dict)  # in bytes
+    warm_up_losses: list[float] | None = None  # of its steps so far; None once it is over
+
+    # The last update's metrics, until they are in updates.jsonl.
+    update: dict[str, float] = field(default_factory=dict)
+    own_of_update: Sums = field(default_factory=dict)  # what an edit has added to the loop's record
+
+    # Since the last record in metrics.jsonl: sums for the means, and the numbers that are not averaged.
+    own_unlogged: Sums = field(default_factory=dict)
+    unlogged: dict[str, list[float]] = field(default_factory=dict)
+
+    def as_json(self) -> dict[str, Any]:
+        """A copy."""
+        losses = self.warm_up_losses
+        copy = asdict(replace(self, warm_up_losses=None))  # asdict would take long over a long list
+        return copy | {"warm_up_losses": None if losses is None else list(losses)}
+
+    @staticmethod
+    def from_json(saved: dict[str, Any]) -> "Progress":
+        """A checkpoint may hold every update's numbers in `unlogged`, so they are noted again one by one."""
+        progress = replace(Progress(**saved), streaks=Streaks(**saved["streaks"]), unlogged={})
+        for name, values in saved["unlogged"].items():
+            for value in values or [math.nan]:
+                progress.note({name: value})
+        return progress
+
+    def note(self, metrics: dict[str, float]) -> None:
+        """For the next record. NaN means that there was nothing to measure."""
+        for name, value in metrics.items():
+            values = [] if math.isnan(value) else [value]
+            if name in _LATEST:
+                self.unlogged[name] = values
+            elif name == SAMPLER_GAP:
+                self.unlogged[name] = sorted(self.unlogged.get(name, []) + values)[-1:]
+            else:
+                add_sums(self.own_unlogged, {name: [sum(values), len(values)]})
+
+    def update_line(self) -> dict[str, Any]:
+        """The last update's line for updates.jsonl."""
+        return self.update | means(self.own_of_update)
+
+    def end_update(self) -> None:
+        add_sums(self.own_unlogged, self.own_of_update)
+        self.update = {}
+        self.own_of_update = {}
+
+    def record(self) -> dict[str, Any]:
+        """The mean of each metric since the last record."""
+        return means(self.own_unlogged) | {name: x[0] if x else None for name, x in self.unlogged.items()}
+
+    def start_record(self) -> None:
+        self.unlogged = {}
+        self.own_unlogged = {}

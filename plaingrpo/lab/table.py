@@ -1,0 +1,83 @@
+"""The table of a comparison, for the terminal and for a spreadsheet."""
+
+import csv
+import io
+import re
+import statistics
+from typing import NamedTuple
+
+import numpy as np
+
+from plaingrpo import UserError
+from plaingrpo.lab.runs import Results
+from plaingrpo.report import curves
+
+# What a spreadsheet may take for a formula, a number, a truth value or a date.
+_MONTH = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
+_NOT_PLAIN_TEXT = re.compile(rf"[\W\d]|(true|false)\s*$|({_MONTH})[a-z]*\W*\d", re.IGNORECASE)
+
+
+class Line(NamedTuple):
+    """A line of the table. Each list has a number for each seed."""
+
+    label: str
+    values: list[list[float]]  # for each metric
+    differences: list[list[float]]  # for each metric, from the first arm on the same seed; or empty
+
+
+def table_of(results: Results, names: list[str]) -> list[Line]:
+    """Where the first arm started, and then where each arm ended."""
+    first, *others = results
+
+    def measured(arm: str, name: str) -> list[list[float]]:
+        points = curves.series(results[arm], name)
+        if not points:
+            logged = dict.fromkeys(key for record in results[arm][0] for key in record)
+            raise UserError(f"not every run of {arm!r} logged {name}. The first has: {', '.join(logged)}")
+        return list(points.values())
+
+    baseline = [measured(first, name)[-1] for name in names]
+    lines = [Line("start", [measured(first, name)[0] for name in names], []), Line(first, baseline, [])]
+    for arm in others:
+        values = [measured(arm, name)[-1] for name in names]
+        lines.append(Line(arm, values, np.subtract(values, baseline).tolist()))
+    return lines
+
+
+def as_text(table: list[Line], titles: list[str]) -> str:
+    cells = [[line.label, *map(curves.with_spread, line.values)] for line in table]
+    text = _aligned([["", *titles], *cells])
+    cells = [[line.label, *(curves.with_spread(x, "+.3f") for x in line.differences)] for line in table[2:]]
+    if cells:
+        text += f"\nThe difference from {table[1].label}, seed by seed\n" + _aligned([["", *titles], *cells])
+    return text
+
+
+def _aligned(cells: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n" + "".join("   ".join(map(str.ljust, line, widths)).rstrip() + "\n" for line in cells)
+
+
+def as_csv(table: list[Line], titles: list[str]) -> bytes:
+    header = ["arm", "seeds"]
+    for title in titles:
+        header += [f"{title} {column}" for column in ("mean", "std", "difference", "difference std")]
+
+    file = io.StringIO()
+    writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(map(_kept_as_text, header))
+    for line in table:
+        cells: list[object] = [_kept_as_text(line.label), len(line.values[0])]
+        for n, values in enumerate(line.values):
+            cells += _mean_and_std(values)
+            cells += _mean_and_std(line.differences[n]) if line.differences else [None, None]
+        writer.writerow(cells)
+    return file.getvalue().encode("utf-8-sig", "backslashreplace")  # the mark tells Excel that it is UTF-8
+
+
+def _mean_and_std(values: list[float]) -> list[float | None]:
+    return [statistics.mean(values), statistics.stdev(values) if len(values) > 1 else None]
+
+
+def _kept_as_text(text: str) -> str:
+    return f"'{text}" if _NOT_PLAIN_TEXT.match(text) else text

@@ -1,0 +1,82 @@
+"""Reads and writes a model's weights. They load strictly, and only from safetensors."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from plaingrpo.fast import twins
+from plaingrpo.model import Transformer, randomize, read_weights, stored_name
+from plaingrpo.models.source import Source
+from plaingrpo.models.vision import Vision
+from plaingrpo.program import refusals
+
+
+def load_model(
+    source: Source,
+    dtype: torch.dtype,
+    device: torch.device,
+    seed: int = 0,
+    wants_twins: bool = True,
+    mapped: bool = False,
+) -> Transformer:
+    """The model with its stored weights, or with random ones if the source has no folder.
+
+    `mapped` leaves the matrices in their file and its dtype, for the caller to bring to the device.
+    """
+    with torch.device("meta"):  # so that no time goes into weights that are about to be replaced
+        model = twins.build(source.decoder, wants_twins)
+        if source.has_vision:
+            model.vision = Vision(source.config, model.config.hidden_size)
+    mapped = mapped and source.folder is not None
+    model.files = {name: content for name, content in source.files.items() if "/" not in name}
+    model.to(dtype)
+    model.to_empty(device="cpu" if mapped else device)  # empty memory costs nothing until it is used
+    if model.config.tie_word_embeddings:
+        model.lm_head.weight = model.embed_tokens.weight
+    if source.folder is None:
+        randomize(model, source.config.get("initializer_range", 0.02), seed)
+        return model
+
+    def leave_in_file(p: Tensor, tensor: Tensor) -> None:
+        p.data = tensor if p.dim() > 1 else tensor.to(device, p.dtype, copy=True)
+
+    with refusals():
+        read_weights(model, source.folder, leave_in_file if mapped else Tensor.copy_)
+    return model
+
+
+def dtype_of(model: Transformer) -> str:
+    return str(model.compute_dtype).removeprefix("torch.")
+
+
+def weight_dtype(dtype: str) -> torch.dtype:
+    return torch.float64 if dtype == "float64" else torch.float32
+
+
+def set_dtype(model: Transformer, dtype: str) -> None:
+    model.to(weight_dtype(dtype))
+    model.bfloat16_compute = dtype == "bfloat16"
+
+
+def save_model(model: Transformer, weights: dict[str, Tensor], source: Source, folder: Path) -> None:
+    """Write `weights`, under the model's own names, as a folder that transformers opens."""
+    write_config_files(model, source, folder)
+    tensors = {stored_name(model, name): x.detach().cpu().contiguous() for name, x in weights.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def write_config_files(model: Transformer, source: Source, folder: Path) -> None:
+    source.write_all_but_config(folder)
+
+    config = source.config
+    config["tie_word_embeddings"] = model.lm_head.weight is model.embed_tokens.weight
+    dtype = str(model.norm.weight.dtype).removeprefix("torch.")
+    for key in ("dtype", "torch_dtype"):  # its new and its old name
+        config[key] = dtype
+        for section in ("text_config", "vision_config"):
+            if key in config.get(section, {}):
+                config[section][key] = dtype
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")

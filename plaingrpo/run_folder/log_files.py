@@ -1,0 +1,123 @@
+"""Reads the logs, also while they are being written or after a crash."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from plaingrpo import UserError
+from plaingrpo.run_folder.run_file import read_run
+
+_Record = dict[str, Any]
+_HEAD = re.compile(rb'\{"step": (?P<step>\d+), "mode": "(?P<mode>\w+)"')  # how we begin every line
+
+
+def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
+    """Each whole line with its offset. The last line may still be unfinished."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        offset = 0
+        for line in file:
+            if line.endswith(b"\n") and line.strip():
+                yield offset, line
+            offset += len(line)
+
+
+def _parse(path: Path, offset: int, line: bytes) -> _Record:
+    try:
+        record = json.loads(line)
+        return {"step": record["step"], "mode": record["mode"]} | dict(record)
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged at byte {offset}: {error}") from error
+
+
+def metrics(folder: Path, name: str = "metrics.jsonl") -> list[_Record]:
+    path = folder / name
+    return [_parse(path, offset, line) for offset, line in _lines(path)]
+
+
+def scored_since(folder: Path) -> int:
+    """The first step whose scores are all from the run's present reward functions."""
+    earlier = read_run(folder)["inputs"].get("earlier_functions")
+    return earlier[-1]["until"] + 1 if earlier else 0
+
+
+def comparable(folder: Path, name: str = "metrics.jsonl") -> list[_Record]:
+    """The records, without any scores from before the reward functions were changed."""
+    since = scored_since(folder)
+    records = metrics(folder, name)
+    for record in records:
+        if record["step"] < since:
+            for key in [key for key in record if "reward" in key or "pass@" in key]:
+                del record[key]
+    return records
+
+
+def curves(folder: Path) -> list[_Record]:
+    """The records, with each update's own numbers in place of their means where the run has logged them."""
+    updates = {record["step"]: record for record in comparable(folder, "updates.jsonl")}
+    rest = [x for x in comparable(folder) if x["mode"] == "eval" or x["step"] not in updates]
+    return rest + list(updates.values())
+
+
+def evaluation_words(folder: Path) -> str:
+    """What to call the run's evaluation reward."""
+    is_held_out = read_run(folder)["inputs"].get("is_held_out", True)
+    since = scored_since(folder)
+    words = "Evaluation reward" if is_held_out else "Reward on the training rows"
+    return f"{words} since the rewards changed, after update {since - 1}" if since else words
+
+
+def first_and_last(records: list[_Record], name: str) -> list[str]:
+    """A metric's first and last value, as text. Fewer, if it has fewer than two."""
+    values = [f"{record[name]:.3f}" for record in records if record.get(name) is not None]
+    return [values[0], values[-1]] if len(values) > 2 else values
+
+
+class Rollouts:
+    """An index of rollouts.jsonl, which may be far too large to parse."""
+
+    def __init__(self, folder: Path, mode: str) -> None:
+        self._path = folder / "rollouts.jsonl"
+        self.offsets: dict[int, list[int]] = {}  # of each step's lines
+        for offset, line in _lines(self._path):
+            step, its_mode = self._step_and_mode(offset, line)
+            if its_mode == mode:
+                self.offsets.setdefault(step, []).append(offset)
+
+    def _step_and_mode(self, offset: int, line: bytes) -> tuple[int, str]:
+        head = _HEAD.match(line)
+        if head:
+            return int(head["step"]), head["mode"].decode()
+        record = _parse(self._path, offset, line)
+        return int(record["step"]), record["mode"]
+
+    def groups(self, step: int) -> Iterator[_Record]:
+        """A step's lines, in one shape whatever their format: each later turn has its whole `prompt_ids`."""
+        with self._path.open("rb") as file:
+            for offset in self.offsets[step]:
+                file.seek(offset)
+                group = _parse(self._path, offset, file.readline())
+                if group.get("later_turns"):
+                    group["later_turns"] = [later_turns(group, n) for n in range(len(group["later_turns"]))]
+                yield group
+
+
+def later_turns(group: _Record, n: int) -> list[_Record]:
+    """The turns after the first of a group's rollout n, each with its whole `prompt_ids`.
+
+    A turn's prompt is the turn before it and then the `message_ids`, so only those are stored. A turn holds
+    its own `prompt_ids` only in format 1, or if the program built that prompt in another way.
+    """
+    stored = group["later_turns"][n] if group.get("later_turns") else None
+    before = {"prompt_ids": group["prompt_ids"], "ids": group["completion_ids"][n]}
+    turns = []
+    for turn in stored or []:
+        whole = dict(turn)
+        if "message_ids" in whole:
+            whole["prompt_ids"] = before["prompt_ids"] + before["ids"] + whole.pop("message_ids")
+        turns.append(whole)
+        before = whole
+    return turns

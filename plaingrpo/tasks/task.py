@@ -1,0 +1,189 @@
+"""A task: rows of data, with the functions that answer and judge the model."""
+
+import sys
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+
+from plaingrpo import rewards
+from plaingrpo.chat.chat import Chat
+from plaingrpo.chat.messages import Messages
+from plaingrpo.collate import Rollout
+from plaingrpo.config import Config
+from plaingrpo.console import write
+from plaingrpo.data.data import Data
+from plaingrpo.data.demonstrations import Demonstrations
+from plaingrpo.data.replay import Replay
+from plaingrpo.edits import refuse_edits
+from plaingrpo.episodes import environment
+from plaingrpo.episodes.tools import CALLS, FAILURES, Toolbox
+from plaingrpo.rewards.functions import Function
+from plaingrpo.rewards.scoring import Scorer
+from plaingrpo.tasks import built_in
+
+# With any of these, the prompts of --task sort are no longer those of grpo.py.
+_CHANGE_THE_PROMPTS = (
+    "model eval_file replay prompt_column answer_column prompt_template system_prompt "
+    "max_prompt_length env tools"
+).split()
+
+
+@dataclass
+class Functions:
+    """The user's functions, which a run's tasks share."""
+
+    scorer: Scorer
+    env: Function | None = None
+    tools: Toolbox | None = None
+    compute_metrics: Function | None = None
+    digests: dict[str, str] = field(default_factory=dict)  # of the files that they came from
+    arguments: str = ""  # what was passed to `train` in place of options, written as Python
+
+
+@dataclass(repr=False)  # a repr would hold all of the data
+class Task:
+    """Prompts, with the rewards and the environment that go with them. `open_tasks` makes one."""
+
+    chat: Chat
+    _cfg: Config
+    data: Data
+    functions: Functions
+    warm_up_data: Demonstrations | Data | None = None  # the user's, or the rows of a built-in task
+    label: str = ""  # in the names of its metrics, if it is one of several held-out tasks
+    is_for_evaluation: bool = False
+
+    def __post_init__(self) -> None:
+        self.stop_ids = self.chat.stop_ids
+        self._notes: set[str] = set()  # those that were given
+        self._plain = self._as_in_grpo_py()
+        self.rows: Sequence[int] = self._plain.rows if self._plain else range(len(self.data))
+
+    def _as_in_grpo_py(self) -> Any:
+        """The Task of grpo.py, if this is its sort task. That one then makes the prompts and the rewards."""
+        cfg = self._cfg
+        functions = list(self.functions.scorer.functions.values())
+        is_changed = self.functions.arguments or any(getattr(cfg, name) for name in _CHANGE_THE_PROMPTS)
+        if cfg.task == "sort" and functions == [rewards.exact] and not is_changed:
+            task = cfg.program.module.sort_tasks()[self.is_for_evaluation and not cfg.eval_holdout]
+            return replace(task, prompts=[problem.prompt for problem in self.data])
+        if functions:
+            replaced = ["Task.prompt", "Task.reward_of"] + ["sort_reward"] * (cfg.task == "sort")
+            refuse_edits(cfg, replaced, "a task from flags", "Give plain --task sort")
+        return None
+
+    def with_rows(self, rows: Sequence[int]) -> "Task":
+        part = copy(self)
+        part.rows = rows
+        return part
+
+    @classmethod
+    def without_rewards(cls, cfg: Config, data: Data, tools: Toolbox | None) -> "Task":
+        """One that is only rolled out."""
+        return cls(data.chat, cfg, data, Functions(Scorer([], cfg), tools=tools))
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    @property
+    def epoch_size(self) -> int:
+        """In rows. A replay's file may give that of the run which it comes from."""
+        if isinstance(self.data, Replay) and self.data.epoch_size:
+            return self.data.epoch_size
+        return len(self)
+
+    @property
+    def recorded_groups(self) -> int:
+        """How many groups a replay has. Otherwise 0."""
+        return len(self.data.groups) if isinstance(self.data, Replay) else 0
+
+    @property
+    def has_episodes(self) -> bool:
+        return bool(self._cfg.env or self.functions.env or self.functions.tools)
+
+    def recorded(self, rows: Sequence[int]) -> list[Rollout]:
+        """A replay's groups, with their rewards."""
+        assert isinstance(self.data, Replay)
+        return [rollout for row in rows for rollout in self.data.groups[row]]
+
+    def demonstrations(self) -> Demonstrations | list[list[dict[str, Any]]]:
+        """The examples for each step of the warm-up: from --sft_file, or a tiny task's own, or none."""
+        if isinstance(self.warm_up_data, Demonstrations):
+            return self.warm_up_data
+        if self.warm_up_data:
+            return built_in.demonstrations(self._cfg, self.warm_up_data)
+        return []
+
+    def prompt(self, rollout: Rollout) -> list[int]:
+        """The ids that a rollout's next turn continues. Sampled ids are never tokenised again."""
+        return list(self._plain.prompt(rollout)) if self._plain else self.data.next_prompt(rollout)
+
+    def images(self, rows: list[int]) -> dict[str, list[Tensor]]:
+        """The image arguments of `sample` and `log_probs` for these rows: none, if they have no images."""
+        return self.data.images(rows)
+
+    def scores(self, rollouts: list[Rollout], trainer_state: Any = None) -> list[dict[str, float | None]]:
+        """Call the reward functions. Returns each one's score for each rollout."""
+        if self._plain:
+            return [{"exact": self._plain.reward_of(rollout)} for rollout in rollouts]
+        if self.functions.tools:  # a batch of episodes has just ended
+            for fault in self.functions.tools.new_faults():
+                _note(fault)
+        state = trainer_state or SimpleNamespace(global_step=0, max_steps=0, epoch=0.0)
+        return self.functions.scorer(rollouts, self.data, state)
+
+    def reward_of(self, rollout: Rollout) -> float | None:
+        """The weighted sum of its scores, or None if no reward function gave one."""
+        rollout.scores = rollout.scores or self.scores([rollout])[0]
+        weights = self._cfg.reward_weights or [1.0] * len(rollout.scores)
+        pairs = zip(weights, rollout.scores.values(), strict=True)
+        given = [weight * score for weight, score in pairs if score is not None]
+        return sum(given) if given else None
+
+    def ask_environment(self, rollout: Rollout) -> bool:
+        """Store the tools' or else the environment's reply to the last turn. Returns whether there is one."""
+        if self.functions.tools:
+            rollout.metrics.setdefault(FAILURES, [])
+            rollout.metrics.setdefault(CALLS, [0])
+        turn = rollout.turns[-1]
+        turn.replies = []
+        if len(rollout.turns) >= self._cfg.max_turns:
+            return False
+
+        if self.functions.tools:
+            turn.replies = self._run_calls(rollout, self.functions.tools)
+        if self.functions.env and not turn.replies:
+            turn.replies = environment.ask(self.functions.env, rollout, self.data)
+
+        obstacle = self._obstacle(rollout) if turn.replies else None
+        if obstacle:
+            turn.replies = []
+            if obstacle not in self._notes:
+                self._notes.add(obstacle)
+                _note(f"an episode ended early, since {obstacle}.")
+        return bool(turn.replies)
+
+    def _run_calls(self, rollout: Rollout, tools: Toolbox) -> Messages:
+        text = self.chat.decode(rollout.turns[-1].ids)
+        in_thought = environment.begins_in_thought(rollout, len(rollout.turns) - 1, self.chat)
+        messages, failed = tools.answer(text, in_thought)
+        rollout.metrics[FAILURES] += failed
+        rollout.metrics[CALLS][0] += len(messages)
+        return messages
+
+    def _obstacle(self, rollout: Rollout) -> str | None:
+        """Why there can be no turn after these replies. Their size is checked before they are tokenised."""
+        if environment.length_of(rollout.turns[-1].replies) > environment.LONGEST_REPLY:
+            return f"a tool or the environment sent more than {environment.LONGEST_REPLY:,} characters"
+        context = self.chat.sizes.max_position_embeddings
+        if len(self.prompt(rollout)) + self._cfg.max_completion_length > context:
+            return f"another turn would not fit the context of {context}"
+        return None
+
+
+def _note(text: str) -> None:
+    """As `warn`, but from any rank: each sees only its own episodes, and rank 0 may sample none."""
+    write(f"Note: {text}", sys.stdout)
