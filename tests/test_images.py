@@ -10,7 +10,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from plaingrpo import UserError
-from plaingrpo.chat import images
+from plaingrpo.chat.images import MAX_PIXELS
 from plaingrpo.data.loader import Loader
 from plaingrpo.grpo import Config, log_probs
 from plaingrpo.journal.metrics import SAMPLER_GAP
@@ -128,7 +128,7 @@ def test_exif_rotation(vlm):
 def test_a_bad_image_is_refused_by_row(vlm, image, cause):
     noise_image((30, 30)).save(file := io.BytesIO(), "PNG")
     Path("cut.png").write_bytes(file.getvalue()[:900])
-    Image.new("1", (10_000, images.MAX_PIXELS // 10_000 + 1)).save("big.png")
+    Image.new("1", (10_000, MAX_PIXELS // 10_000 + 1)).save("big.png")
     with pytest.raises(UserError, match=f"row 2 .*{cause}"):
         load(vlm, [{"question": "Q"}, {"question": "Q", "image": image}])
 

@@ -1,7 +1,7 @@
 """Check any GRPO trainer against this one, and name its bug: `plaingrpo audit --help`.
 
-checking.py and probing.py are the two ways in. Both read a trace (trace.py), work out what its results should
-be (step.py), and compare (compare.py). Where they differ, diagnose.py searches the known parts
+checking.py and probing.py are the two ways in. Both read a trace (trace.py), work out what its results
+should be (step.py), and compare (compare.py). Where they differ, diagnose.py searches the known parts
 (catalogue.py) for an objective that gives the trace's numbers.
 """
 

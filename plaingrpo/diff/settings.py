@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from plaingrpo.config import settings
+from plaingrpo.config import settings as of_configs
 from plaingrpo.diff.run import Run
 
 _NOT_IN_A_REPLAY = (
@@ -16,11 +16,11 @@ _NOT_IN_A_REPLAY = (
 
 
 def differing_settings(first: Run, second: Run) -> dict[str, list[Any]]:
-    return settings.differing_settings(_settings(first), _settings(second))
+    return of_configs.differing_settings(_settings(first), _settings(second))
 
 
 def _settings(run: Run) -> dict[str, Any]:
-    settings = settings.settings_of(run.config, run.folder if run.is_ours else None)
+    settings = of_configs.settings_of(run.config, run.folder if run.is_ours else None)
     if run.is_ours:  # these only change the rounding, but a diff may see that
         settings["--device"] = run.config.get("device")
         settings["ranks"] = run.config.get("ranks", 1)

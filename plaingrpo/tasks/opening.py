@@ -163,13 +163,13 @@ def _read(loader: Loader, train_dataset: _Rows, eval_dataset: _Rows) -> tuple[Da
     if has_own_rows and loader.chat.source.is_built_in:
         raise UserError(f"the model of --task {cfg.task} knows only that task's words: name a --model")
 
-    built_in = None if has_own_rows else built_in.rows(cfg)
+    made = None if has_own_rows else built_in.rows(cfg)
     if train_dataset is not None:
         train = loader.dataset("train_dataset", train_dataset, "train")
     elif cfg.train_file and (cfg.eval_holdout or not cfg.replay):
         train = joined([loader.file(name, "train") for name in as_list(cfg.train_file)])
-    elif built_in:
-        train = loader.dataset(f"Task {cfg.task}", built_in[0], "train")
+    elif made:
+        train = loader.dataset(f"Task {cfg.task}", made[0], "train")
     else:
         train = Data("no data", loader.chat)
 
@@ -185,8 +185,8 @@ def _read(loader: Loader, train_dataset: _Rows, eval_dataset: _Rows) -> tuple[Da
         held = [loader.dataset("eval_dataset", eval_dataset, "eval")]
     elif cfg.eval_file:
         held = [loader.file(name, "eval") for name in as_list(cfg.eval_file)]
-    elif built_in:
-        held = [loader.dataset("Evaluation", built_in[1], "eval")]
+    elif made:
+        held = [loader.dataset("Evaluation", made[1], "eval")]
 
     trained_files = {(loader.start / name).resolve() for name in as_list(cfg.train_file)}
     for data in held:

@@ -16,8 +16,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import get_json_schema
 from trl.scripts.grpo import GRPOScriptArguments
 
-from plaingrpo.config import trl
 from plaingrpo.config.options import declared
+from plaingrpo.config.trl import TABLE, translate, without_idle
 from plaingrpo.episodes.tool_schemas import schema
 from plaingrpo.episodes.tools import Toolbox
 from plaingrpo.grpo import Config
@@ -35,10 +35,10 @@ def test_every_option_of_trl_is_ours_or_in_the_table_and_its_default_is_accepted
         x for kind in (trl.GRPOConfig, trl.ModelConfig, GRPOScriptArguments) for x in dataclasses.fields(kind)
     ]
     theirs = {x.name: x.default for x in fields if x.init and x.name not in declared(Config)}
-    assert not theirs.keys() - trl.TABLE.keys()
+    assert not theirs.keys() - TABLE.keys()
     given = {name: x for name, x in theirs.items() if x is not dataclasses.MISSING} | {"dataset_name": "a/b"}
-    given = trl.without_idle(given, given, is_for_trl=True)
-    assert trl.translate(given, given, {}).faults == []
+    given = without_idle(given, given, is_for_trl=True)
+    assert translate(given, given, {}).faults == []
 
 
 @pytest.mark.parametrize("is_chat", [False, True])
