@@ -9,6 +9,7 @@ import torch
 from plaingrpo import UserError
 from plaingrpo.collate import Portion, Schedule
 from plaingrpo.config import Config
+from plaingrpo.console import warn
 
 
 class Plan(Schedule):
@@ -31,10 +32,7 @@ class Plan(Schedule):
             self.steps = min(self.steps, self._steps_in_replay())
         sizes.eval_steps = self.interval(cfg.eval_steps, cfg.eval_each_epoch)
         if cfg.dynamic_sampling and self.steps and not recorded and rows == self.rows_in_batch:
-            raise UserError(
-                f"--dynamic_sampling has no spare prompts: each batch takes all {rows} rows of the training "
-                "data. Add data, lower the batch size, or give --dynamic_sampling false."
-            )
+            warn(f"--dynamic_sampling has no spare prompts, since each batch takes all {rows} rows.")
 
     @property
     def batches(self) -> int:

@@ -22,7 +22,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from plaingrpo.__main__ import run_command
 from plaingrpo.chat.chat import Chat
 from plaingrpo.data.loader import Loader
-from plaingrpo.fast import twins
+from plaingrpo.fast.twins import build
 from plaingrpo.grpo import Config, config_of, train
 from plaingrpo.model import ModelConfig
 from plaingrpo.models.source import Source, open_source
@@ -95,12 +95,12 @@ def write_model(folder, vision=False, bos=False, template=TEMPLATE, files=None, 
 
 @contextmanager
 def padding_idx(token=END):
-    def build(*arguments, real=twins.build):
-        made = real(*arguments)
+    def with_padding_idx(*arguments):
+        made = build(*arguments)
         made.embed_tokens.padding_idx = token
         return made
 
-    with mock.patch.object(twins, "build", build):
+    with mock.patch("plaingrpo.fast.twins.build", with_padding_idx):
         yield
 
 
@@ -112,7 +112,7 @@ def transformer(seed=0, dtype=torch.float64, twins=False, **changes):
     """Every weight is random, norms and biases too."""
     sizes = {"vocab_size": 17, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 6}
-    made = twins.build(ModelConfig(**sizes | changes), twins)
+    made = build(ModelConfig(**sizes | changes), twins)
     generator = torch.Generator().manual_seed(seed)
     for p in made.parameters():
         p.detach().copy_(0.3 * torch.randn(p.shape, generator=generator) + (p.dim() == 1))

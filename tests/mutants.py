@@ -279,7 +279,7 @@ MUTANTS = {
     ),
     "a term of one's own misses tied groups": (
         "edits -k tied",
-        "entropy = fast.without_zero_gradient(entropy)",
+        "entropy = zero_gradient.without_zero_gradient(entropy)",
         "entropy = entropy.detach()",
     ),
     "the KL takes the policy's normaliser": (

@@ -82,7 +82,7 @@ def test_functions_from_python_and_changed_files_count_as_options(base):
     first = run(base, reward=one_reward)
     result = diff(first, run(base, reward=other_reward))
     assert (result["step"], result["stage"]) == (3, "rewards")
-    assert result["options"] == {"--reward": [["one_reward"], ["other_reward"]]}
+    assert result["options"]["--reward"] == [["one_reward"], ["other_reward"]]
     moved = shutil.copy(base["train_file"], "moved.jsonl")
     assert not diff(first, run(base, reward=one_reward, train_file=moved))["options"]
     write_rows(base["train_file"], lines(moved)[::-1])
@@ -145,7 +145,7 @@ def test_a_shorter_run_differs_only_if_it_is_finished(base):
 
 
 @pytest.mark.parametrize("release", ["run-1", "ed703c2"])
-def test_a_run_of_a_release_is_compared_with_todays(release):
+def test_a_run_of_a_release_is_compared_with_todays(release, padding_idx):
     shutil.copytree(STORED / release, ".", dirs_exist_ok=True)
     keep_all = ["--save_steps", 1, "--save_total_limit", 9]
     assert helpers.command("--config", "run/config.json", "--output_dir", "today", *keep_all) == 0

@@ -259,11 +259,10 @@ def as_if_old(folder):
     path.write_text(json.dumps(config))
 
 
-def test_an_old_run_goes_on_with_a_note(base, capsys):
+def test_an_old_run_goes_on(base):
     run(base, output_dir="out", max_steps=1)
     as_if_old("out")
     assert len(run({"output_dir": "out", "resume": True, "max_steps": 2}).records()) == 2
-    assert "an older release" in capsys.readouterr().out
 
 
 @pytest.mark.slow

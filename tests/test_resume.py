@@ -206,6 +206,7 @@ def test_a_lost_log_does_not_block_the_checkpoint(base, eval_file, log, left):
 def test_a_changed_reward_is_on_record_and_no_score_is_joined_across_it(
     base, eval_file, capsys, monkeypatch, changed
 ):
+    monkeypatch.setattr(sys, "path", [*sys.path])
     monkeypatch.delitem(sys.modules, "helper", raising=False)  # from another test's folder
     Path("helper.py").write_text("PAY = 0.25\n")
     Path("top.py").write_text(
