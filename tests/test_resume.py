@@ -182,6 +182,19 @@ def test_a_newer_format_is_refused(base, file):
         run(RESUME)
 
 
+def test_arguments_that_were_stored_as_text_are_read_as_data(base):
+    def reward(completions):
+        return list(map(len, completions))
+
+    folder = run(base, reward=[reward, lambda completions: reward(completions)], max_steps=1).path
+    config = run_file.read_run(folder)
+    assert config["inputs"]["arguments"] == {"reward": "[reward, ...]"}
+    config["inputs"]["arguments"] = ", model=model, reward=[reward, ...], env=..."
+    (folder / "config.json").write_text(json.dumps(config))
+    read = run_file.read_run(folder)["inputs"]["arguments"]
+    assert read == {"model": "model", "reward": "[reward, ...]", "env": "..."}
+
+
 def test_a_resume_uses_the_columns_that_the_run_chose(base, monkeypatch):
     rows = [{"prompt": f"q{n}", "target": str(n), "output": "x"} for n in range(6)]
     base |= {"train_file": helpers.write_rows("two.jsonl", rows), "lr_scheduler_type": "constant"}

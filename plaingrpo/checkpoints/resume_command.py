@@ -10,8 +10,8 @@ from plaingrpo.command.training import started_as
 from plaingrpo.config import Config
 
 
-def how_to_continue(folder: Path, config: type, arguments: str) -> str:
-    """`arguments` are those that `train` got beside its config, written as Python."""
+def how_to_continue(folder: Path, config: type, arguments: dict[str, str]) -> str:
+    """`arguments` are those that `train` got beside its config, each written as Python."""
     words = started_as
     if not words:  # `train` was called from Python
         if arguments or config is not Config:  # no command line could supply these
@@ -42,5 +42,6 @@ def python_command(words: list[str]) -> str:
     return join([sys.executable, *words])
 
 
-def python_line(folder: Path, config: type, arguments: str) -> str:
-    return f"list(train({config.__name__}(resume=True, output_dir={str(folder)!r}){arguments}))"
+def python_line(folder: Path, config: type, arguments: dict[str, str]) -> str:
+    keywords = "".join(f", {name}={value}" for name, value in arguments.items())
+    return f"list(train({config.__name__}(resume=True, output_dir={str(folder)!r}){keywords}))"

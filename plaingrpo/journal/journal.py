@@ -117,7 +117,7 @@ class Journal(ExitStack):
             self._write_config(folder)
         if not disk.checkpoints(folder):
             scripts.keep_program(folder, cfg.program.source, None)
-        keep_model_files(folder, self._task.chat, "model=" in self._config["inputs"]["arguments"])
+        keep_model_files(folder, self._task.chat, "model" in self._config["inputs"]["arguments"])
         self.callback(one_run.write_or_warn, folder)
         say(f"Run folder: {folder}")
         return folder
@@ -457,7 +457,7 @@ class Journal(ExitStack):
         if not isinstance(error, UserError) or not self._cfg.resume or self._is_open:
             return
         folder = self._start / Path(str(self._cfg.output_dir)).expanduser()
-        arguments = run_file.read_run(folder)["inputs"].get("arguments")
+        arguments = run_file.read_run(folder)["inputs"]["arguments"]
         if arguments:
             line = python_line(folder, type(self._cfg), arguments)
             error.args = (

@@ -31,7 +31,7 @@ def task_in_words(config: dict[str, Any]) -> str:
 def _task(config: dict[str, Any]) -> str:
     if config.get("replay"):
         return f"to learn from the groups that are recorded in {_names(config['replay'])}"
-    if "train_dataset" not in (config["inputs"].get("arguments") or ""):
+    if "train_dataset" not in config["inputs"]["arguments"]:
         files = config.get("train_file")
         is_recipes_data = not files or (config.get("task") == "gsm8k" and "/gsm8k" in str(files))
         if config.get("task") in _BUILT_IN and is_recipes_data:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from plaingrpo import UserError
+from plaingrpo.run_folder.migration import migrated
 
 FORMAT_VERSION = 2  # of a run folder: its config, logs and checkpoints
 
@@ -27,7 +28,7 @@ def read_run(folder: Path) -> dict[str, Any]:
     if "format_version" in config:
         check_format(config["format_version"], path)
         if isinstance(config.get("inputs"), dict):
-            return config
+            return migrated(config)
     if not path.is_file():
         why = "it has no config.json" if folder.is_dir() else "there is no such folder"
     elif "model_type" in config:

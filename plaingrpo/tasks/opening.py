@@ -136,8 +136,8 @@ def _with_those_of_options(
     return _UsersFunctions(reward, tools, compute_metrics, env)
 
 
-def _as_python(train_dataset: _Rows, eval_dataset: _Rows, passed: _UsersFunctions) -> str:
-    """The arguments as the user would write them again, such as ", reward=[mine]"."""
+def _as_python(train_dataset: _Rows, eval_dataset: _Rows, passed: _UsersFunctions) -> dict[str, str]:
+    """The arguments as the user would write them again, such as {"reward": "[mine]"}."""
 
     def spelled(given: Any) -> str:
         if isinstance(given, list):
@@ -146,9 +146,8 @@ def _as_python(train_dataset: _Rows, eval_dataset: _Rows, passed: _UsersFunction
         return name if name.isidentifier() else "..."
 
     datasets = {"train_dataset": train_dataset, "eval_dataset": eval_dataset}
-    words = [f", {name}={name}" for name, rows in datasets.items() if rows is not None]
-    words += [f", {name}={spelled(given)}" for name, given in passed._asdict().items() if given]
-    return "".join(words)
+    words = {name: name for name, rows in datasets.items() if rows is not None}
+    return words | {name: spelled(given) for name, given in passed._asdict().items() if given}
 
 
 # ---------------------------------------------------------------------------- the data

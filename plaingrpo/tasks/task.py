@@ -41,7 +41,7 @@ class Functions:
     tools: Toolbox | None = None
     compute_metrics: Function | None = None
     digests: dict[str, str] = field(default_factory=dict)  # of the files that they came from
-    arguments: str = ""  # what was passed to `train` in place of options, written as Python
+    arguments: dict[str, str] = field(default_factory=dict)  # those given to `train`, each written as Python
 
 
 @dataclass(repr=False)  # a repr would hold all of the data
