@@ -14,9 +14,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import Tensor
 
 from benchmarks.sides import WORDS, Job, compare
+from plaingrpo.chat.source import Source
 from plaingrpo.grpo import Config, log_probs
 from plaingrpo.models import load, open_model
-from plaingrpo.models.source import Source
 from plaingrpo.models.weights import load_model, save_model
 from plaingrpo.sampler import Sampling, sample
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from plaingrpo.config import Config
 from plaingrpo.run_folder.log_files import Rollouts
-from plaingrpo.tasks.built_in import rows
+from plaingrpo.tasks.built_in import task_of
 
 SEEDS = range(5)
 FRESH = 400  # sums
@@ -42,7 +42,7 @@ def seeds() -> None:
 
 def addition() -> None:
     """On sums that leave the training rows. The task's own 100 held-out sums chose its recipe."""
-    made = rows(Config(task="addition"))
+    made = task_of(Config(task="addition")).rows()
     assert made is not None
     with tempfile.TemporaryDirectory() as name:
         for file, part in {"fresh": made[0][:FRESH], "train": made[0][FRESH:]}.items():

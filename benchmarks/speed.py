@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.sides import RELEASE, REPLY, SIDES, Job, compare, endless_model
-from plaingrpo.models.source import open_source
+from plaingrpo.models.hub import open_source
 
 WORKLOADS = {
     "short": Job(prompts=4, prompt_tokens=40, new_tokens=32, steps=3),

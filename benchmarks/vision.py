@@ -22,7 +22,7 @@ def names_both(completions: list[list[dict[str, str]]], answer: list[str]) -> li
 
 def main() -> None:
     started = time.perf_counter()
-    rows = built_in.rows(Config(task="shapes"))
+    rows = built_in.task_of(Config(task="shapes")).rows()
     assert rows is not None
     with tempfile.TemporaryDirectory() as folder:
         for name, part in (("train", rows[0][:20]), ("eval", rows[1][:12])):

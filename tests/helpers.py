@@ -21,11 +21,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from plaingrpo.__main__ import run_command
 from plaingrpo.chat.chat import Chat
+from plaingrpo.chat.source import Source
 from plaingrpo.data.loader import Loader
 from plaingrpo.fast.twins import build
 from plaingrpo.grpo import Config, config_of, train
 from plaingrpo.model import ModelConfig
-from plaingrpo.models.source import Source, open_source
+from plaingrpo.models.hub import open_source
 from plaingrpo.models.weights import load_model, save_model
 
 ROOT = Path(__file__).resolve().parent.parent

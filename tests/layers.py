@@ -8,12 +8,16 @@ ROOT = Path(__file__).resolve().parent.parent
 # A module may import from its own layer, and from those listed before it.
 LAYERS = [
     "__init__ console program run_folder",
+    "tasks.built_in",  # the options read its recipes
     "config",
     "command edits model collate sampler core",
     "fast plan variants objective",
     "ranks",
-    "chat models",
-    "data rewards episodes",
+    "chat",
+    "models",
+    "data",
+    "rewards",
+    "episodes",
     "tasks supervised policy",
     "report",
     "checkpoints journal",
@@ -97,13 +101,17 @@ def style_faults(modules):
             yield f"{name}, line {node.lineno}, {fault}"
 
 
+def layer(module):
+    return LAYER.get(module, LAYER[module.partition(".")[0]])
+
+
 def faults(modules):
     # A room that offers its names on first use imports nothing itself.
     eager = {name: text for name, text in modules.items() if "= on_first_use(" not in text}
     graph = {name: set(imported(text, modules)) for name, text in eager.items()}
     for name, others in graph.items():
         for other in sorted(others):
-            if LAYER[other.partition(".")[0]] > LAYER[name.partition(".")[0]]:
+            if layer(other) > layer(name):
                 yield f"{name} imports {other}, which is in a higher layer"
     try:
         graphlib.TopologicalSorter(graph).prepare()

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from plaingrpo import UserError, rewards
+from plaingrpo.data.rows import Solution
 from plaingrpo.rewards import algebra
-from plaingrpo.rewards.answers import Solution
 
 # Each line: a gold, then replies. "⏎" is a line break.
 RIGHT = Path(__file__).with_name("answers_right.txt").read_text(encoding="utf-8")

@@ -6,7 +6,7 @@ import pytest
 
 from plaingrpo import UserError
 from plaingrpo.chat.chat import Chat
-from plaingrpo.models.source import open_source
+from plaingrpo.models.hub import open_source
 from plaingrpo.rewards.scoring import default_reward
 
 import helpers

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from plaingrpo import UserError, rewards
+from plaingrpo.chat.tool_calls import as_message
 from plaingrpo.collate import Completion, Rollout
 from plaingrpo.data import open_tasks
-from plaingrpo.episodes.tool_calls import as_message
 from plaingrpo.grpo import Config
 from plaingrpo.models import Chat, load
 

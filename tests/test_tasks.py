@@ -10,7 +10,7 @@ from helpers import run
 def test_held_out_prompts_never_occur_in_training(task):
     train, held = (
         {(row.get("prompt"), row.get("question"), row.get("image")) for row in rows}
-        for rows in built_in.rows(grpo.Config(task=task))
+        for rows in built_in.task_of(grpo.Config(task=task)).rows()
     )
     assert len(held) >= 100 and not train & held
 
@@ -34,7 +34,7 @@ def test_sort(capsys):
 
 @pytest.mark.slow
 def test_a_built_in_model_resumes_without_a_second_warm_up(monkeypatch):
-    monkeypatch.setitem(built_in.WARM_UP, "guess", (10, 0.0))
+    monkeypatch.setattr(built_in.Guess, "warm_up", lambda _: (10, 0.0))
     options = {
         "task": "guess",
         "lr_scheduler_type": "constant",

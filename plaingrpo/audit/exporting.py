@@ -16,12 +16,12 @@ from plaingrpo import UserError
 from plaingrpo.audit import cases
 from plaingrpo.audit.noise import noise
 from plaingrpo.audit.runs import write_runs
+from plaingrpo.chat.source import Source
 from plaingrpo.collate import Batch, Portion
 from plaingrpo.config import Config
 from plaingrpo.core import mode
 from plaingrpo.model import stored_name
 from plaingrpo.models.opening import open_model
-from plaingrpo.models.source import Source
 from plaingrpo.models.weights import load_model, save_model
 from plaingrpo.policy import Policy
 from plaingrpo.run_folder.disk import atomically

@@ -17,7 +17,7 @@ from plaingrpo.audit.tolerances import Expected
 from plaingrpo.audit.verdict import Finding, Outcome, differs
 from plaingrpo.chat.chat import Chat
 from plaingrpo.model import KVCache, Transformer
-from plaingrpo.models.source import open_source
+from plaingrpo.models.hub import open_source
 from plaingrpo.models.weights import load_model
 
 _USUAL_TEMPERATURES = (0.5, 0.6, 0.7, 0.8, 0.9, 1.1, 1.2, 1.5, 2)

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from plaingrpo import grpo
+from plaingrpo.chat.source import Source
 from plaingrpo.config import Config
 from plaingrpo.models.lora import save_adapter
 from plaingrpo.models.opening import make_trainable, open_model
-from plaingrpo.models.source import Source
 from plaingrpo.models.tiny import character_model
 from plaingrpo.models.weights import load_model, save_model
 

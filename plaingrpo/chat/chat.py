@@ -12,13 +12,12 @@ from typing import Any
 from torch import Tensor
 
 from plaingrpo import UserError
-from plaingrpo.chat.image_parts import place_images
 from plaingrpo.chat.images import Picture, Processor, check_picture
-from plaingrpo.chat.messages import Messages, Prompt, clean_messages
+from plaingrpo.chat.messages import Messages, Prompt, clean_messages, place_images
+from plaingrpo.chat.source import Source
 from plaingrpo.chat.template import MARK, Schemas, Template, find_templates
 from plaingrpo.chat.tokenizer import Tokenizer
 from plaingrpo.console import count
-from plaingrpo.models.source import Source
 
 _NEXT_TURN = {"role": "user", "content": MARK}
 

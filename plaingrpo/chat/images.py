@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 
 from plaingrpo import UserError
+from plaingrpo.chat.source import Source
 from plaingrpo.console import excerpt
-from plaingrpo.models.source import Source
-from plaingrpo.models.vision import tiling
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -26,6 +25,26 @@ MAX_BYTES = 200_000_000
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM")  # none of which runs another program
 _SUPPORTED = {"do_resize": True, "do_rescale": True, "do_normalize": True, "resample": 1}  # 1 is Lanczos
 _FAKE = "<fake_token_around_image>"
+# transformers leaves its defaults out of a saved config.
+TOWER_DEFAULTS = {
+    "hidden_size": 1152,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 16,
+    "image_size": 224,
+    "patch_size": 32,
+    "layer_norm_eps": 1e-6,
+    "hidden_act": "gelu_pytorch_tanh",
+}
+_DEFAULT_SCALE = 2
+
+
+def tower_config(config: dict[str, Any]) -> dict[str, Any]:
+    """The vision tower's settings in this config.json, with the number of tokens that a tile becomes."""
+    tower: dict[str, Any] = TOWER_DEFAULTS | config.get("vision_config", {})
+    scale = config.get("scale_factor", _DEFAULT_SCALE)
+    patches = (tower["image_size"] // tower["patch_size"]) ** 2
+    return tower | {"scale_factor": scale, "tokens_per_tile": patches // scale**2}
 
 
 @dataclass(frozen=True)
@@ -131,7 +150,9 @@ class Processor:
                     f"{source.name}: not supported: an image processor with {key} = {config[key]}"
                 )
         self.splitting = splitting
-        self.side, self.tokens_per_tile = tiling(source.config)
+        tower = tower_config(source.config)
+        self.side: int = tower["image_size"]
+        self.tokens_per_tile: int = tower["tokens_per_tile"]
         self.longest = config.get("size", {}).get("longest_edge", 4 * self.side)
         self.mean = torch.tensor(config.get("image_mean", [0.5] * 3))[:, None, None]
         self.std = torch.tensor(config.get("image_std", [0.5] * 3))[:, None, None]

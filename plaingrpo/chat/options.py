@@ -5,8 +5,8 @@ from pathlib import Path
 
 from plaingrpo import UserError
 from plaingrpo.chat.chat import Chat
+from plaingrpo.chat.source import Source
 from plaingrpo.config import Config
-from plaingrpo.models.source import Source
 
 
 def _with_template(source: Source, cfg: Config) -> Source:

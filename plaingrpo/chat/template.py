@@ -14,7 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from plaingrpo import UserError
 from plaingrpo.chat.messages import REASONING_KEYS, Messages, Prompt, in_parts, with_calls_in_text
-from plaingrpo.models.source import Source
+from plaingrpo.chat.source import Source
 
 MARK = "PLAINGRPO0MARK"  # stands in for a message, to find what the template writes around it
 _OPEN = "PLAINGRPO0OPEN"  # where a reply is to go on

@@ -9,7 +9,7 @@ import tokenizers
 from tokenizers import AddedToken
 
 from plaingrpo import UserError
-from plaingrpo.models.source import Source
+from plaingrpo.chat.source import Source
 
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token")  # in transformers' order
 # These frame a text or an image, also where no config gives them that role.

@@ -15,8 +15,8 @@ from typing import Any
 from torch import Tensor
 
 from plaingrpo import UserError
+from plaingrpo.chat.source import file_digest
 from plaingrpo.checkpoints.tensor_files import TensorWriter, read_tensor, tensor_names
-from plaingrpo.models.source import file_digest
 from plaingrpo.run_folder import disk, run_file
 
 _INDEX = "state.json"

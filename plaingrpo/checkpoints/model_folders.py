@@ -11,14 +11,15 @@ import torch
 from plaingrpo import UserError
 from plaingrpo.chat.chat import Chat
 from plaingrpo.chat.options import chat_for
+from plaingrpo.chat.source import read_source
 from plaingrpo.checkpoints.checkpoint import Checkpoint
 from plaingrpo.checkpoints.tensor_files import TensorWriter, read_tensor, tensor_names
 from plaingrpo.config import Config
 from plaingrpo.model import Transformer
+from plaingrpo.models.hub import open_source
 from plaingrpo.models.lora import adapted, adapter_tensors, write_adapter_files
 from plaingrpo.models.opening import Loaded, make_trainable, open_from
 from plaingrpo.models.saving import model_tensors, write_model_files
-from plaingrpo.models.source import open_source, read_source
 from plaingrpo.ranks.ranks import Ranks
 from plaingrpo.run_folder import disk, run_file
 

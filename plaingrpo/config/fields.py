@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any, Literal
 
 from plaingrpo.config.options import Limit, option
-from plaingrpo.config.presets import recipes_of
 from plaingrpo.program import SHIPPED
+from plaingrpo.tasks.built_in import recipes_of
 
 _FROM_0: Limit = "at least 0", lambda x: x >= 0
 _FROM_1: Limit = "at least 1", lambda x: x >= 1

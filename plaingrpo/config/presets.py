@@ -1,9 +1,6 @@
-"""Named sets of options: other trainers' objectives for --like, and the built-in tasks' recipes."""
-
-from dataclasses import fields
+"""Named sets of options: other trainers' objectives, for --like."""
 
 from plaingrpo.config.options import Values
-from plaingrpo.program import Program
 
 _PLAIN_KL: Values = {"use_bias_correction_kl": False}
 _CAPPED_KL: Values = {**_PLAIN_KL, "kl_cap": 10.0}
@@ -54,68 +51,3 @@ PRESET_NOTES = {
     "verl": "--like verl is verl at commit b178a3cd5, which takes a mean of micro-batch means. "
     "verl 0.9 takes the mean over all tokens: for that, give --like verl_0_9."
 }
-
-_SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_GSM8K = "hf://datasets/openai/gsm8k/main/{}-00000-of-00001.parquet"
-_SCORED_EXACTLY: Values = {"reward": ["exact"], "per_device_eval_batch_size": 1024, "eval_greedy": True}
-_TINY_TASK: Values = {
-    **_SCORED_EXACTLY,
-    "per_device_train_batch_size": 256,
-    "sampler_batch_size": 1024,
-    "num_generations_eval": 4,
-    "eval_steps": 50,
-}
-_RECIPES: dict[str, Values] = {
-    "shapes": {
-        **_TINY_TASK,
-        "max_completion_length": 4,
-        "max_steps": 150,
-        "learning_rate": 3e-4,
-        "train_vision_tower": True,
-    },
-    "guess": {
-        **_TINY_TASK,
-        "env": "higher_or_lower",
-        "max_turns": 3,
-        "max_completion_length": 2,
-        "num_generations": 16,
-        "per_device_train_batch_size": 112,
-        "num_generations_eval": 64,
-        "max_steps": 300,
-        "learning_rate": 5e-4,
-    },
-    "addition": {
-        "model": _SMOLLM,
-        "system_prompt": "",
-        "reward": ["numeric_and_finished"],
-        "max_completion_length": 16,
-        "num_generations": 4,
-        "per_device_train_batch_size": 32,
-        "max_steps": 44,
-        "learning_rate": 8e-6,
-        "logging_steps": 4,
-        "num_generations_eval": 2,
-        "per_device_eval_batch_size": 64,
-        "eval_greedy": True,
-    },
-    "gsm8k": {
-        "model": _SMOLLM,
-        "train_file": _GSM8K.format("train"),
-        "eval_file": _GSM8K.format("test"),
-        "reward": ["numeric"],
-        "max_completion_length": 256,
-        "gradient_accumulation_steps": 4,
-        "max_steps": 200,
-        "num_generations_eval": 1,
-        "per_device_eval_batch_size": 64,
-    },
-}
-
-
-def recipes_of(program: Program) -> dict[str, Values]:
-    """The built-in tasks' recipes. That of sort is what the program sets in SORT."""
-    sort = program.head.SORT
-    values = {field.name: getattr(sort, field.name) for field in fields(sort)}
-    chosen = {field.name: values[field.name] for field in fields(sort) if values[field.name] != field.default}
-    # Without skipping, its micro-batches are those of `python grpo.py`, and so is every last bit.
-    return {"sort": chosen | _SCORED_EXACTLY | {"skip_tied_groups": False}} | _RECIPES

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from plaingrpo import UserError
 from plaingrpo.config import config
-from plaingrpo.config.presets import recipes_of
 from plaingrpo.program import SHIPPED, Program, open_program
+from plaingrpo.tasks.built_in import recipes_of
 
 
 def _joined(base: Any, program: Program) -> Any:

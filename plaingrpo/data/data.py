@@ -14,10 +14,10 @@ from torch import Tensor
 from plaingrpo.chat.chat import Chat
 from plaingrpo.chat.images import Picture
 from plaingrpo.chat.messages import Prompt
+from plaingrpo.chat.omissions import Omissions
 from plaingrpo.chat.template import Template, after_any_reply
 from plaingrpo.collate import Rollout
 from plaingrpo.data.rows import Row
-from plaingrpo.models.omissions import Omissions
 
 _NO_IMAGES = {"pixel_values": torch.empty(0, 3, 0, 0), "image_grid_thw": torch.empty(0, 3, dtype=torch.long)}
 _PIXELS_KEPT = 1024  # rows

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 from plaingrpo import UserError
 from plaingrpo.chat.cells import fold, unpacked
 from plaingrpo.chat.chat import Chat
-from plaingrpo.chat.image_parts import place_images
 from plaingrpo.chat.images import Picture
-from plaingrpo.chat.messages import Message, Messages, in_parts
+from plaingrpo.chat.messages import Message, Messages, in_parts, place_images
 from plaingrpo.config import Config
 from plaingrpo.config.options import as_list
 from plaingrpo.console import count, excerpt, say

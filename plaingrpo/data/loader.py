@@ -10,6 +10,7 @@ from plaingrpo import UserError
 from plaingrpo.chat.chat import Chat
 from plaingrpo.chat.cutting import cut
 from plaingrpo.chat.images import Picture
+from plaingrpo.chat.omissions import Omissions
 from plaingrpo.config import Config
 from plaingrpo.console import count, excerpt, say
 from plaingrpo.data.columns import ANSWERS, Columns
@@ -18,7 +19,6 @@ from plaingrpo.data.migration import READING, columns_under
 from plaingrpo.data.row_reader import Contents, RowReader
 from plaingrpo.data.rows import errors_at
 from plaingrpo.data.table import Table, read_table, table_in_memory
-from plaingrpo.models.omissions import Omissions
 
 _ROWS_AT_ONCE = 1024  # for the tokenizer, which works on them in parallel
 SHOWN = 400  # characters of the first row

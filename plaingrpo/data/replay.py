@@ -10,6 +10,7 @@ from typing import Any
 from plaingrpo import UserError
 from plaingrpo.chat.chat import Chat
 from plaingrpo.chat.messages import Messages
+from plaingrpo.chat.tool_calls import as_message
 from plaingrpo.collate import Completion, Rollout
 from plaingrpo.config import Config
 from plaingrpo.console import count, excerpt, say
@@ -17,9 +18,7 @@ from plaingrpo.data.data import Data, Problem
 from plaingrpo.data.files import read_rows
 from plaingrpo.data.held_out import HeldOut
 from plaingrpo.data.loader import Loader
-from plaingrpo.data.rows import Row
-from plaingrpo.episodes.tool_calls import as_message
-from plaingrpo.rewards.scoring import LARGEST
+from plaingrpo.data.rows import LARGEST, Row
 from plaingrpo.run_folder.log_files import later_turns
 
 

@@ -5,16 +5,14 @@ from typing import Any, NamedTuple
 
 from plaingrpo import UserError
 from plaingrpo.chat.cells import fold, unpacked, without_nulls
-from plaingrpo.chat.image_parts import place_images
-from plaingrpo.chat.messages import Message, Messages, Prompt, clean_messages, text_of
+from plaingrpo.chat.messages import Message, Messages, Prompt, clean_messages, place_images, text_of
 from plaingrpo.chat.template import Schemas, Template
 from plaingrpo.config import Config
 from plaingrpo.console import excerpt
 from plaingrpo.data.columns import CHATS, Columns, lookup, template_fields
 from plaingrpo.data.prompt_template import PromptTemplate
-from plaingrpo.data.rows import Row
+from plaingrpo.data.rows import Row, Solution
 from plaingrpo.data.table import Table
-from plaingrpo.rewards.answers import Solution
 
 # A list that starts with a message's key, and names a speaker.
 _CHAT_IN_CELL = re.compile(

@@ -8,8 +8,13 @@ from plaingrpo import UserError
 
 MAX_NESTING = 64
 TOO_DEEP = f"the row nests deeper than {MAX_NESTING} levels"
+LARGEST = 1e150  # of a reward: the standard deviation must square it
 
 Row = dict[str, Any]
+
+
+class Solution(str):
+    """A gold from a solution column: even without a marker, it may end in its answer."""
 
 
 @contextmanager

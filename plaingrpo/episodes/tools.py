@@ -11,19 +11,17 @@ from typing import Any
 from plaingrpo import UserError
 from plaingrpo.chat.chat import Chat
 from plaingrpo.chat.messages import Messages
+from plaingrpo.chat.omissions import Omissions
 from plaingrpo.chat.template import MARK
+from plaingrpo.chat.tool_calls import as_message, as_valid_text, find_calls, parse_call
 from plaingrpo.console import count, excerpt, message_of
 from plaingrpo.data.rows import errors_at
-from plaingrpo.episodes.environment import FOR_REWARDS, LONGEST_REPLY
-from plaingrpo.episodes.tool_calls import as_message, as_valid_text, find_calls, parse_call
+from plaingrpo.episodes.environment import LONGEST_REPLY
 from plaingrpo.episodes.tool_schemas import parameters_of, schema
-from plaingrpo.models.omissions import Omissions
 from plaingrpo.rewards.awaiting import wait_for
 from plaingrpo.rewards.functions import Function, name_of
+from plaingrpo.rewards.transcripts import FOR_REWARDS
 from plaingrpo.run_folder.json_values import as_json
-
-CALLS = "tools/call_frequency"  # the metric of how many calls an episode makes
-FAILURES = "tools/failure_frequency"  # and of the share that fail
 
 _BROKEN_AFTER = 16  # failures in a row of a tool that has worked; fewer may be the model's own mistakes
 _NO_TOOL = ""  # stands for the tool of a call that is malformed, or names none of ours

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from plaingrpo import UserError
+from plaingrpo.chat.source import Source
 from plaingrpo.config.options import declared
 from plaingrpo.console import warn
-from plaingrpo.models.source import Source
 from plaingrpo.run_folder import disk, scripts
 
 _RunConfig = dict[str, Any]  # the content of a config.json

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from plaingrpo import __version__
+from plaingrpo.chat.source import file_digest
 from plaingrpo.config import Config
 from plaingrpo.config.options import as_list
 from plaingrpo.data.demonstrations import Demonstrations
 from plaingrpo.edits import digest
 from plaingrpo.model import Transformer
 from plaingrpo.models.lora import adapter_options
-from plaingrpo.models.source import file_digest
 from plaingrpo.models.weights import dtype_of
 from plaingrpo.plan import Plan
 from plaingrpo.program import edited_neighbours

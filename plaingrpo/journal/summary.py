@@ -12,7 +12,7 @@ from plaingrpo.config.presets import PRESETS
 from plaingrpo.console import count, excerpt
 from plaingrpo.plan import Plan
 from plaingrpo.run_folder import log_files
-from plaingrpo.tasks.built_in import warm_up_of
+from plaingrpo.tasks.built_in import task_of
 
 _SHOWN = {  # a record's metrics that are printed, and their words
     "reward": "reward",
@@ -98,7 +98,7 @@ def warm_up(cfg: Config, losses: list[float], seconds: float) -> list[str]:
     if cfg.sft_file:
         detail = f"with the loss going from {losses[0]:.3g} to {losses[-1]:.3g}"
     else:
-        _, share_right = warm_up_of(cfg)
+        _, share_right = task_of(cfg).warm_up()
         detail = f"{share_right:.0%} of them right" if share_right else "random guesses"
     steps = count(len(losses), "supervised step")
     return [f"Warm-up: {steps} in {seconds:.0f} s on demonstrations, {detail}. It gave step 0."]

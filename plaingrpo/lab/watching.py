@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from plaingrpo.models.source import file_digest
+from plaingrpo.chat.source import file_digest
 
 IN_A_WORKER = "PLAINGRPO_LAB_WORKER"  # an environment variable of the processes that make runs
 _NOT_THE_USERS = (sysconfig.get_path("stdlib"), "/proc/", "/sys/", "/dev/")

@@ -3,16 +3,75 @@
 import errno
 import os
 import re
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from plaingrpo import UserError
+from plaingrpo.chat.source import ADAPTER_CONFIG, BASE_DIGEST, Source, read_json, read_source
 from plaingrpo.console import excerpt
+from plaingrpo.run_folder import run_file
 
 _ONE_DATA_FILE = re.compile(r"[^*?[]+\.(?:jsonl?|ndjson|[ct]sv|txt|parquet|gz)")
 _SECONDS_BEFORE_A_BAR = 2
+
+
+def open_source(name: str, revision: str | None = None, is_base: bool = False) -> Source:
+    """The model or adapter in a folder or on the hub. The base of an adapter must be a whole model."""
+    folder = model_folder(name, weights=False, revision=revision)
+    source = read_source(name, folder)
+    is_adapter = (folder / ADAPTER_CONFIG).exists() and not is_base
+    is_checkpoint = (folder / "state.json").exists() and not source.files
+    if run_file.is_run(folder) or is_checkpoint:
+        command = shlex.join(["plaingrpo", "export", name, "FOLDER"])
+        raise UserError(
+            f"{name} is a run folder or a checkpoint. Name the final/ of a run that has finished, or a "
+            f"FOLDER with its newest model, from: {command}"
+        )
+    if "config.json" in source.files:
+        _ = source.decoder  # it refuses an unsupported model, before any download of the weights
+    elif not is_adapter:
+        raise UserError(f"{name} is not a model folder: it has no config.json")
+
+    if not Path(name).expanduser().is_dir():
+        source.commit = folder.name  # the hub's cache names a folder by its commit
+    source.folder = model_folder(name, weights=True, revision=source.commit).absolute()
+    return _with_base(source, source.folder) if is_adapter else source
+
+
+def _with_base(adapter: Source, folder: Path) -> Source:
+    """The model that an adapter names, but with the adapter's own tokenizer and template, if it has them."""
+    config = read_json(folder / ADAPTER_CONFIG)
+    name = str(config.get("base_model_name_or_path") or folder.parent)  # verl's lie inside their base
+    revision = None if Path(name).expanduser().is_dir() else config.get("revision")
+    try:
+        base = open_source(name, revision, is_base=True)
+    except UserError as error:
+        raise UserError(
+            f"{adapter.name} is an adapter, and its base model cannot be opened. Correct "
+            f"base_model_name_or_path in its adapter_config.json, or mend this: {error}"
+        ) from error
+    trained_on = read_json(folder / BASE_DIGEST).get("sha256")
+    if trained_on and trained_on != base.weights_digest:
+        raise UserError(
+            f"the base of the adapter {adapter.name} has been replaced: {name} no longer holds the weights "
+            f"that it was trained on. Take its run's final/, or delete its {BASE_DIGEST} to accept that."
+        )
+
+    if adapter.files.get("chat_template.jinja"):
+        base = base.with_template(adapter.files["chat_template.jinja"])
+    own_files = {file: content for file, content in adapter.files.items() if file != "config.json"}
+    base_name = name if base.commit else str(base.folder)
+    return replace(
+        adapter,
+        files=base.files | own_files,
+        folder=base.folder,
+        adapter=folder,
+        base=(base_name, base.commit),
+    )
 
 
 def model_folder(name: str, weights: bool, revision: str | None = None) -> Path:

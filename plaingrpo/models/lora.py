@@ -16,11 +16,11 @@ from torch import Tensor, nn
 
 from plaingrpo import UserError
 from plaingrpo.chat.chat import Chat
+from plaingrpo.chat.source import ADAPTER_FILES, Source, read_json
 from plaingrpo.config import Config
 from plaingrpo.config.options import as_flags
 from plaingrpo.console import count
 from plaingrpo.model import Transformer, stored_name
-from plaingrpo.models.source import ADAPTER_FILES, Source, read_json
 from plaingrpo.ranks.ranks import ALONE, Ranks
 
 _CONFIG_FILE, _WEIGHTS_FILE = ADAPTER_FILES

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from plaingrpo import UserError, out_of_memory
 from plaingrpo.chat.chat import Chat
 from plaingrpo.chat.options import chat_for
+from plaingrpo.chat.source import Source
 from plaingrpo.config import Config
 from plaingrpo.console import excerpt
 from plaingrpo.fast import twins
 from plaingrpo.model import Transformer
+from plaingrpo.models.hub import open_source
 from plaingrpo.models.lora import adapted, add_adapter, check_targets, load_adapter, trained_adapters_in
 from plaingrpo.models.saving import check_loads_back
-from plaingrpo.models.source import Source, open_source
 from plaingrpo.models.tiny import tiny_source
 from plaingrpo.models.vision import Vision
 from plaingrpo.models.weights import dtype_of, load_model, set_dtype, weight_dtype

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from plaingrpo import UserError
 from plaingrpo.chat.chat import Chat
+from plaingrpo.chat.source import ADAPTER_CONFIG, Source, read_source
 from plaingrpo.model import Transformer, stored_name
 from plaingrpo.models.lora import plain_name, plain_weights, trained_adapters_in
-from plaingrpo.models.source import ADAPTER_CONFIG, Source, read_source
 from plaingrpo.models.weights import write_config_files
 from plaingrpo.ranks.ranks import ALONE, Ranks
 from plaingrpo.run_folder import disk, run_file

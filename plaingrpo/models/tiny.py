@@ -6,24 +6,17 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from plaingrpo import UserError
+from plaingrpo.chat.source import Source
 from plaingrpo.config import Config
 from plaingrpo.core import word_tokenizer
 from plaingrpo.model import write_config
-from plaingrpo.models.source import Source
+from plaingrpo.tasks.built_in import Tiny, task_of
 
-COLOURS = {"red": (220, 40, 40), "green": (40, 170, 60), "blue": (50, 80, 220)}
-SHAPES = ("circle", "square", "triangle", "cross")
-SECRETS = "1234567"  # three guesses always suffice, but only for a binary search
-_WORDS = {
-    "guess": [*SECRETS, "Guess", "higher", "lower"],
-    "shapes": [*COLOURS, *(f" {shape}" for shape in SHAPES), "What is this?"],
-}
 _TEMPLATE = (
     "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
     "{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}{% endif %}"
     "{{ eos_token if m.role == 'assistant' else '=' }}{% endfor %}"
 )
-_IMAGE_TOKENS = ["<image>", "<fake_token_around_image>", "<global-img>"]
 _IMAGE_SIDE = 32  # pixels: one tile of 4 × 4 patches, which becomes one token
 _PATCH_SIDE = 8
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -32,18 +25,13 @@ _OF_THE_LAB = (32, 64, 1, 4)
 
 def tiny_source(cfg: Config) -> Source:
     """The files of the tiny model in grpo.py, with the task's words as its tokens."""
-    grpo = cfg.program.module
-    has_vision = cfg.task == "shapes"
-    if cfg.task == "sort":
-        tokenizer = grpo.sort_tasks()[0].tokenizer
-    elif cfg.task in _WORDS:
-        special = ["<eos>", *_IMAGE_TOKENS] if has_vision else ["<eos>"]
-        tokenizer = grpo.word_tokenizer(["=", *_WORDS[cfg.task]], special)
-    else:
+    task = task_of(cfg)
+    if not isinstance(task, Tiny):
         raise UserError("name a --model to train, such as HuggingFaceTB/SmolLM2-135M-Instruct or a folder")
-    model = grpo.tiny_model(tokenizer.get_vocab_size(), cfg.seed)
+    tokenizer = task.tokenizer()
+    model = cfg.program.module.tiny_model(tokenizer.get_vocab_size(), cfg.seed)
     size = {name: getattr(model.config, name) for name in _SIZES}
-    files = _files(tokenizer, size, has_vision)
+    files = _files(tokenizer, size, task.has_vision)
     files["chat_template.jinja"] = _TEMPLATE.encode()
     source = Source(f"the {cfg.task} task's model", files, is_built_in=True)
     if cfg.task == "sort" and source.decoder != model.config:  # the program has changed more than its sizes

@@ -16,37 +16,14 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from plaingrpo import UserError
+from plaingrpo.chat.images import TOWER_DEFAULTS, tower_config
 from plaingrpo.model import sequences
 
-# transformers leaves its defaults out of a saved config.
-_TOWER_DEFAULTS = {
-    "hidden_size": 1152,
-    "intermediate_size": 3072,
-    "num_hidden_layers": 12,
-    "num_attention_heads": 16,
-    "image_size": 224,
-    "patch_size": 32,
-    "layer_norm_eps": 1e-6,
-    "hidden_act": "gelu_pytorch_tanh",
-}
-_DEFAULT_SCALE = 2
 _DEFAULT_IMAGE_TOKEN = 128257
 _COLOURS = 3
 _PATCHES_AT_ONCE = 4096
 # A frozen tower's output for each pixel tensor that is still alive: from sampling through the update.
 _ENCODED = WeakTensorKeyDictionary()
-
-
-def _tower_config(config: dict[str, Any]) -> dict[str, Any]:
-    given: dict[str, Any] = config.get("vision_config", {})
-    return _TOWER_DEFAULTS | given
-
-
-def tiling(config: dict[str, Any]) -> tuple[int, int]:
-    """The side of a tile in pixels, and the number of tokens that it becomes."""
-    c = _tower_config(config)
-    patches = (c["image_size"] // c["patch_size"]) ** 2
-    return c["image_size"], patches // config.get("scale_factor", _DEFAULT_SCALE) ** 2
 
 
 class _Layer(nn.Module):
@@ -104,13 +81,13 @@ class _Tower(nn.Module):
 class Vision(nn.Module):
     def __init__(self, config: dict[str, Any], width: int) -> None:
         super().__init__()
-        c = _tower_config(config)
-        if c["hidden_act"] != _TOWER_DEFAULTS["hidden_act"]:
+        c = tower_config(config)
+        if c["hidden_act"] != TOWER_DEFAULTS["hidden_act"]:
             raise UserError(f"not supported: a vision tower with hidden_act {c['hidden_act']!r}")
         self.image_token_id: int = config.get("image_token_id", _DEFAULT_IMAGE_TOKEN)
-        self.scale: int = config.get("scale_factor", _DEFAULT_SCALE)
+        self.scale: int = c["scale_factor"]
         self.vision_model = _Tower(c)
-        _, self.tokens_per_tile = tiling(config)
+        self.tokens_per_tile: int = c["tokens_per_tile"]
         projection = nn.ModuleDict({"proj": nn.Linear(c["hidden_size"] * self.scale**2, width, bias=False)})
         self.connector = nn.ModuleDict({"modality_projection": projection})
 

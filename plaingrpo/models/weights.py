@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from plaingrpo.chat.source import Source
 from plaingrpo.fast import twins
 from plaingrpo.model import Transformer, randomize, read_weights, stored_name
-from plaingrpo.models.source import Source
 from plaingrpo.models.vision import Vision
 from plaingrpo.program import refusals
 

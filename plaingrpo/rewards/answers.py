@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from plaingrpo import UserError
+from plaingrpo.data.rows import Solution
 from plaingrpo.rewards.finding import GAP, conclusion, marked, without_options
 from plaingrpo.rewards.prose import ends_on, last_number, option_letter
 from plaingrpo.rewards.spelling import plain
@@ -20,10 +21,6 @@ UNCLEAR_LIST = (
     "is a list of texts, which could be one answer or several. If any one of them is right, name the column "
     "answers. If the reply must give them all, write them as one text, such as: a, b"
 )
-
-
-class Solution(str):
-    """A gold from a solution column: even without a marker, it may end in its answer."""
 
 
 class InOrder(str):

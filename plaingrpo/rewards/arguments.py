@@ -12,9 +12,8 @@ from plaingrpo.chat.cells import fold, unpacked
 from plaingrpo.collate import Rollout
 from plaingrpo.config import Config
 from plaingrpo.data.data import Data, Problem
-from plaingrpo.episodes.environment import messages_of, transcript_of
-from plaingrpo.episodes.tools import CALLS, FAILURES
 from plaingrpo.rewards.functions import Function, unwrapped
+from plaingrpo.rewards.transcripts import CALLS, FAILURES, messages_of, transcript_of
 from plaingrpo.run_folder.json_values import as_json
 
 BUILT_IN: dict[str, Function] = {name: getattr(rewards, name) for name in [*rewards.__all__, "math"]}

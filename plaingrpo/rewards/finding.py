@@ -4,8 +4,8 @@ import re
 from itertools import pairwise
 from typing import NamedTuple
 
-from plaingrpo.rewards.beside_box import with_surroundings
 from plaingrpo.rewards.spelling import plain
+from plaingrpo.rewards.units import CURRENCIES, SCALES, is_measure
 from plaingrpo.rewards.values import NUMBER
 
 
@@ -98,7 +98,7 @@ def marked(text: str, is_reply: bool = False) -> Marked:
         box = boxes[-1]
         whole = box.answer
         if is_reply:  # in a gold, the box holds just what its author asks for
-            whole = with_surroundings(text[: box.start], box.answer, text[box.end :])
+            whole = _with_surroundings(text[: box.start], box.answer, text[box.end :])
         boxes[-1] = _Place(box.start, box.end, whole)
         has_grown = whole != box.answer  # more words may follow its unit
         return Marked(_last(text, boxes) + later, in_prose=has_grown)
@@ -177,3 +177,37 @@ def _has_number(line: str) -> bool:
 
 def _first_sentence(text: str) -> str:
     return _SENTENCE_END.split(text, maxsplit=1)[0]
+
+
+# ---------------------------------------------------------------------------- beside a box
+# What stands right beside a boxed number can change it: the minus of -\boxed{5}, or a unit behind it.
+
+_CONTEXT = 60  # characters on each side of the box that are looked at
+
+_FORMULA_BEFORE = re.compile(r"(?:[-/√]|\^\{?|\\sqrt\{?|\\[dt]?frac\{(?:[^{}]*\}\{)?)$")
+_FORMULA_AFTER = re.compile(r"\\(?:sqrt|pi)\b|\^|[*/] ?[\d\\]")
+_DENIAL = re.compile(r"is (?:wrong|incorrect|not (?:correct|right))\b")
+_WORDS = re.compile(r"[%°]?[a-zA-Z /]*(?:_[23])?")  # `plain` writes cm² as cm_2
+_BEGINS_A_UNIT = re.compile(rf"[%°]|(?:square|sq|cubic|{'|'.join(CURRENCIES.values())}|{SCALES})\b")
+
+
+def _with_surroundings(before: str, boxed: str, after: str) -> str:
+    """A boxed number with its unit, or "" if it is part of a formula or denied. Else the box as it is."""
+    if not NUMBER.fullmatch(plain(boxed)):
+        return boxed
+    rest_of_line = after[:_CONTEXT].partition("\n")[0]
+    following = plain(f"1 {rest_of_line}").removeprefix("1").lstrip()  # `plain` knows units by their number
+    if _FORMULA_BEFORE.search(before[-_CONTEXT:]) or _FORMULA_AFTER.match(following):
+        return ""
+    if _DENIAL.match(following):
+        return ""
+    words = _WORDS.match(following)
+    if words and _is_unit(words[0]):
+        return f"{boxed} {words[0].replace('_', '^')}"
+    return boxed
+
+
+def _is_unit(words: str) -> bool:
+    """Whether they begin with a measure, a currency or a scale. Any other word may just be prose."""
+    first = re.split(r"[ /_]", words)[0]
+    return bool(_BEGINS_A_UNIT.match(words)) or (is_measure(first) and first != "in")

@@ -13,6 +13,7 @@ from plaingrpo.collate import Rollout
 from plaingrpo.config import Config
 from plaingrpo.console import excerpt, users_code
 from plaingrpo.data.data import Data
+from plaingrpo.data.rows import LARGEST
 from plaingrpo.rewards.arguments import (
     BUILT_IN,
     JUDGES,
@@ -28,8 +29,6 @@ from plaingrpo.rewards.arguments import (
 from plaingrpo.rewards.awaiting import wait_for
 from plaingrpo.rewards.functions import Function, name_of
 from plaingrpo.variants import main_reward_name, main_score
-
-LARGEST = 1e150  # of a reward: the standard deviation must square it
 
 _OF_THE_REPLY = {"completions", "completion_ids", "solution_str"}  # a reward is all but sure to name one
 

@@ -162,7 +162,7 @@ def _read(loader: Loader, train_dataset: _Rows, eval_dataset: _Rows) -> tuple[Da
     if has_own_rows and loader.chat.source.is_built_in:
         raise UserError(f"the model of --task {cfg.task} knows only that task's words: name a --model")
 
-    made = None if has_own_rows else built_in.rows(cfg)
+    made = None if has_own_rows else built_in.task_of(cfg).rows()
     if train_dataset is not None:
         train = loader.dataset("train_dataset", train_dataset, "train")
     elif cfg.train_file and (cfg.eval_holdout or not cfg.replay):

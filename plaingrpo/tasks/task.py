@@ -20,9 +20,10 @@ from plaingrpo.data.demonstrations import Demonstrations
 from plaingrpo.data.replay import Replay
 from plaingrpo.edits import refuse_edits
 from plaingrpo.episodes import environment
-from plaingrpo.episodes.tools import CALLS, FAILURES, Toolbox
+from plaingrpo.episodes.tools import Toolbox
 from plaingrpo.rewards.functions import Function
 from plaingrpo.rewards.scoring import Scorer
+from plaingrpo.rewards.transcripts import CALLS, FAILURES, begins_in_thought
 from plaingrpo.tasks import built_in
 
 # With any of these, the prompts of --task sort are no longer those of grpo.py.
@@ -113,9 +114,12 @@ class Task:
         """The examples for each step of the warm-up: from --sft_file, or a tiny task's own, or none."""
         if isinstance(self.warm_up_data, Demonstrations):
             return self.warm_up_data
-        if self.warm_up_data:
-            return built_in.demonstrations(self._cfg, self.warm_up_data)
-        return []
+        if not self.warm_up_data:
+            return []
+        cfg = self._cfg
+        task = built_in.task_of(cfg)
+        steps = task.warm_up()[0] if cfg.sft_steps is None else cfg.sft_steps
+        return list(task.examples(self.warm_up_data, steps, cfg.seed))
 
     def prompt(self, rollout: Rollout) -> list[int]:
         """The ids that a rollout's next turn continues. Sampled ids are never tokenised again."""
@@ -168,7 +172,7 @@ class Task:
 
     def _run_calls(self, rollout: Rollout, tools: Toolbox) -> Messages:
         text = self.chat.decode(rollout.turns[-1].ids)
-        in_thought = environment.begins_in_thought(rollout, len(rollout.turns) - 1, self.chat)
+        in_thought = begins_in_thought(rollout, len(rollout.turns) - 1, self.chat)
         messages, failed = tools.answer(text, in_thought)
         rollout.metrics[FAILURES] += failed
         rollout.metrics[CALLS][0] += len(messages)

@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import get_json_schema
 from trl.scripts.grpo import GRPOScriptArguments
 
+from plaingrpo.chat.source import read_source
 from plaingrpo.config.options import declared
 from plaingrpo.config.trl import TABLE, translate, without_idle
 from plaingrpo.episodes.tool_schemas import schema
@@ -23,7 +24,6 @@ from plaingrpo.episodes.tools import Toolbox
 from plaingrpo.grpo import Config
 from plaingrpo.models import Chat, load
 from plaingrpo.models.hub import model_folder
-from plaingrpo.models.source import read_source
 
 import helpers
 from helpers import run, write_rows

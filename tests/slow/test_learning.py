@@ -23,7 +23,7 @@ def test_shapes_is_learned_from_the_pictures():
     random.Random(0).shuffle(pictures)
     rows = [
         row | {"image": picture}
-        for row, picture in zip(built_in.rows(Config(task="shapes"))[1], pictures, strict=True)
+        for row, picture in zip(built_in.task_of(Config(task="shapes")).rows()[1], pictures, strict=True)
     ]
     options = {"model": done.path / "final", "eval_file": write_rows("shuffled.jsonl", rows), "max_steps": 0}
     [shuffled] = run(

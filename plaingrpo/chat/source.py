@@ -1,8 +1,7 @@
-"""A model's files, found and read, before any weight is loaded."""
+"""A model's small files, which hold its configs, its tokenizer and its chat template."""
 
 import hashlib
 import json
-import shlex
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
@@ -11,13 +10,11 @@ from typing import Any
 
 from plaingrpo import UserError
 from plaingrpo.model import ModelConfig, read_config, weight_files
-from plaingrpo.models.hub import model_folder
 from plaingrpo.program import refusals
-from plaingrpo.run_folder import run_file
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors")
-_BASE_DIGEST = "base_weights.json"  # in our adapters: the weights that they were trained on
+BASE_DIGEST = "base_weights.json"  # in our adapters: the weights that they were trained on
 _FOR_OTHER_TOKENIZERS = ("added_tokens.json", "vocab.json", "merges.txt")
 _FOR_IMAGES = ("preprocessor_config.json", "processor_config.json")
 _SMALL_FILES = (
@@ -123,7 +120,7 @@ class Source:
 
     def mark_as_base(self, adapter: Path) -> None:
         """Note in an adapter's folder that it belongs on these weights."""
-        (adapter / _BASE_DIGEST).write_text(json.dumps({"sha256": self.weights_digest}))
+        (adapter / BASE_DIGEST).write_text(json.dumps({"sha256": self.weights_digest}))
 
     def with_template(self, template: bytes) -> "Source":
         """With this chat template, in place of all that it has."""
@@ -147,62 +144,7 @@ def read_source(name: str, folder: Path) -> Source:
     return Source(name, {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths})
 
 
-def open_source(name: str, revision: str | None = None, is_base: bool = False) -> Source:
-    """The model or adapter in a folder or on the hub. The base of an adapter must be a whole model."""
-    folder = model_folder(name, weights=False, revision=revision)
-    source = read_source(name, folder)
-    is_adapter = (folder / ADAPTER_CONFIG).exists() and not is_base
-    is_checkpoint = (folder / "state.json").exists() and not source.files
-    if run_file.is_run(folder) or is_checkpoint:
-        command = shlex.join(["plaingrpo", "export", name, "FOLDER"])
-        raise UserError(
-            f"{name} is a run folder or a checkpoint. Name the final/ of a run that has finished, or a "
-            f"FOLDER with its newest model, from: {command}"
-        )
-    if "config.json" in source.files:
-        _ = source.decoder  # it refuses an unsupported model, before any download of the weights
-    elif not is_adapter:
-        raise UserError(f"{name} is not a model folder: it has no config.json")
-
-    if not Path(name).expanduser().is_dir():
-        source.commit = folder.name  # the hub's cache names a folder by its commit
-    source.folder = model_folder(name, weights=True, revision=source.commit).absolute()
-    return _with_base(source, source.folder) if is_adapter else source
-
-
 def read_json(file: Path) -> dict[str, Any]:
     """Empty if there is no such file."""
     files = {file.name: file.read_bytes()} if file.exists() else {}
     return Source(str(file.parent), files).json(file.name)
-
-
-def _with_base(adapter: Source, folder: Path) -> Source:
-    """The model that an adapter names, but with the adapter's own tokenizer and template, if it has them."""
-    config = read_json(folder / ADAPTER_CONFIG)
-    name = str(config.get("base_model_name_or_path") or folder.parent)  # verl's lie inside their base
-    revision = None if Path(name).expanduser().is_dir() else config.get("revision")
-    try:
-        base = open_source(name, revision, is_base=True)
-    except UserError as error:
-        raise UserError(
-            f"{adapter.name} is an adapter, and its base model cannot be opened. Correct "
-            f"base_model_name_or_path in its adapter_config.json, or mend this: {error}"
-        ) from error
-    trained_on = read_json(folder / _BASE_DIGEST).get("sha256")
-    if trained_on and trained_on != base.weights_digest:
-        raise UserError(
-            f"the base of the adapter {adapter.name} has been replaced: {name} no longer holds the weights "
-            f"that it was trained on. Take its run's final/, or delete its {_BASE_DIGEST} to accept that."
-        )
-
-    if adapter.files.get("chat_template.jinja"):
-        base = base.with_template(adapter.files["chat_template.jinja"])
-    own_files = {file: content for file, content in adapter.files.items() if file != "config.json"}
-    base_name = name if base.commit else str(base.folder)
-    return replace(
-        adapter,
-        files=base.files | own_files,
-        folder=base.folder,
-        adapter=folder,
-        base=(base_name, base.commit),
-    )
