@@ -55,10 +55,10 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
-    products = {"default": torch.nn.functional.linear}
+    ways = {"default": torch.nn.functional.linear}
     if args.device == "cpu" and products.HAS_ONEDNN:
-        products["oneDNN"] = products.onednn_product
-    peaks = {name: peak_flops(product, args.device) for name, product in products.items()}
+        ways["oneDNN"] = products.onednn_product
+    peaks = {name: peak_flops(product, args.device) for name, product in ways.items()}
     instructions = torch.backends.cpu.get_cpu_capability()
     print(f"CPU: {products.CPU.get('cpu_name', '')}, {instructions}, {args.threads} threads.")
     print(f"float32 GFLOP/s on {args.device}:", ", ".join(f"{k} {x / 1e9:.0f}" for k, x in peaks.items()))
