@@ -5,7 +5,8 @@
 - Rollouts: what sampling leaves behind, and the batch that is made of it.
 - The schedule: which rows go into each batch, and which completions into each update.
 
-To follow a GRPO step, start at the prefix tree. It calls `collate` to make its pack.
+To follow a GRPO step, read the last three. The first serves the warm-up, and other supervised training.
+Some names here have no caller in grpo.py. They are for loops of your own, and for the plaingrpo package.
 
 Lengths are always explicit. No mask is derived from token values, so the pad id may be any token.
 
@@ -26,7 +27,7 @@ from torch import Tensor
 _IGNORE = -100  # the label of a token that is not trained on
 _LOSS_MASKS = ("completion_mask", "assistant_masks")
 _PER_TOKEN = ("input_ids", "labels", "position_ids", "attention_mask", *_LOSS_MASKS)
-MAX_ROWS = 2**40  # more than any data has
+MAX_ROWS = 2**40  # more than any data has, so that a row and its repeat fit in one number
 _IMAGES = ("pixel_values", "image_grid_thw")  # they differ in size, so they stay lists of tensors
 
 Example = Mapping[str, Any]  # input_ids, and perhaps a completion_mask, labels or images
@@ -66,13 +67,13 @@ def collate(
         sequence["attention_mask"] = [1] * (width - gap) + [0] * gap
         sequence["input_ids"] += [pad_token_id] * gap
         sequence["labels"] += [_IGNORE] * gap
-        sequence["position_ids"] += range(gap) if padding_free else [0] * gap  # in a pack, one more sequence
+        sequence["position_ids"] += range(gap) if padding_free else [0] * gap  # in a pack, as a new sequence
     batch: dict[str, Any] = {}
     for key in sequences[0]:
         batch[key] = torch.tensor([sequence[key] for sequence in sequences]).long()
 
     if padding_free and any("position_ids" in example or "seq_lengths" in example for example in examples):
-        del batch["attention_mask"]  # other libraries would take its ones to mean one long sequence
+        del batch["attention_mask"]  # the positions say it all; a cache takes no mask, and others misread it
     for key in _IMAGES:
         if any(key in example for example in examples):
             batch[key] = [example.get(key, torch.empty(0)) for example in examples]
@@ -156,10 +157,10 @@ def prefix_tree(
     """
     branches = []
     paths: list[list[int]] = [[] for _ in sequences]
-    roots = []  # the sequences that share nothing with the one before
+    roots = []  # the sequences that share nothing with the one before; only those need their images
     size = 0  # of the pack so far
     for members in _with_same_images(len(sequences), images):
-        previous = members[0]  # its path is still empty, so the first sequence shares nothing
+        previous = members[0]  # any will do: no path is filled in yet, so the first shares nothing
         for n in sorted(members, key=lambda n: sequences[n]):
             shared = paths[previous][: len(commonprefix([sequences[previous], sequences[n]]))]
             new = sequences[n][len(shared) :]
@@ -208,11 +209,11 @@ class Rollout:
     row: int
     index: int  # within the group
     turns: list[Completion] = field(default_factory=list)
-    scores: dict[str, float | None] = field(default_factory=dict)  # of each reward function
+    scores: dict[str, float | None] = field(default_factory=dict)  # if it has several reward functions
     reward: float | None = None  # their weighted sum, or None if none gave a score
-    metrics: dict[str, list[float]] = field(default_factory=dict)  # from a reward's log_metric
-    extra: dict[str, Any] = field(default_factory=dict)  # from a reward's log_extra
-    repeat: int = 0  # how many earlier groups of the batch are on the same row
+    metrics: dict[str, list[float]] = field(default_factory=dict)  # numbers that a reward wants logged
+    extra: dict[str, Any] = field(default_factory=dict)  # anything else that it wants logged
+    repeat: int = 0  # earlier groups of the batch on the same row, if you draw rows with replacement
 
     @property
     def group(self) -> int:
@@ -251,7 +252,7 @@ class Batch:
     rewards: Tensor  # [N] the rollout's, on its last turn
     advantages: Tensor  # [N], or [N, T] if a completion's tokens differ
     weights: Tensor  # [N] or [N, T]: each token's weight in the loss
-    kl_weights: Any = None  # the same for the KL term, for an objective that weighs it differently
+    kl_weights: Any = None  # set it only for an objective whose KL term has weights of its own
     uids: list[Any]  # equal within a group: `Rollout.group`
     trajectory_ids: list[Any]  # equal within a rollout: its place in the list of rollouts
     extra: dict[str, Tensor] = field(default_factory=dict)  # your own columns, each [N] or [N, T]
@@ -278,7 +279,8 @@ class Batch:
 
     def images(self) -> dict[str, list[Tensor]]:
         """The image arguments for `log_probs`: none, if there is no image."""
-        return {name: getattr(self, name) for name in _IMAGES if any(map(len, self.pixel_values))}
+        has_images = any(map(len, self.pixel_values))
+        return {name: getattr(self, name) for name in _IMAGES} if has_images else {}
 
     def old_logps_or(self, logps: Tensor) -> Tensor:
         """log π_old. Where none is stored the model has not moved since sampling, so it is `logps`."""
@@ -355,6 +357,7 @@ def micro_batches(batch: Batch, size: int, rank: int = 0, ranks: int = 1) -> Ite
     """Cut this rank's share of a batch into pieces of `size` rollouts. Yields (place, piece).
 
     `place` indexes the piece in an [N, T] tensor of the batch. Fully masked completions are left out.
+    A rank is one of several processes that share the work. By default there is only one.
     """
     trained = batch.loss_mask.any(1).nonzero()[:, 0].tolist()
     # An episode's turns stay together, so that the prefix tree holds its history once.
@@ -409,7 +412,7 @@ class Portion:
     count: int = 1  # how many equal portions the batch has
     is_new: bool = True  # the batch has yet to be sampled
     left_in_step: int = 1  # portions from here to the end of the step, this one included
-    scale: float = 1.0  # turns token weights that average over the batch into an average over the step
+    scale: float = 1.0  # portions in the batch / portions in the step, since w is normalised over the batch
 
     def indices(self, batch: Batch) -> Tensor:
         """Those of its completions in the batch."""
@@ -426,7 +429,7 @@ class Schedule:
 
     By default a batch is one update. It can also be larger or smaller than an update, and be used several
     times. So we count in portions: the largest number of completions that divides both sizes. With batches
-    of 48 and updates of 32 a portion is 16, and batches a and b give the steps a0 a1, a2 b0 and b1 b2.
+    of 48 and updates of 32 a portion is 16, and batches a and b give three steps: (a0 a1) (a2 b0) (b1 b2).
     """
 
     def __init__(self, cfg: Any, row_count: int) -> None:
@@ -440,7 +443,7 @@ class Schedule:
         portion_size = math.gcd(self.batch_size, update_size)
         self.portions_in_batch: int = self.batch_size // portion_size
         self.portions_in_step: int = update_size // portion_size
-        self.uses_of_batch: int = self.portions_in_batch * cfg.num_iterations  # each use is of one portion
+        self.uses_of_batch: int = self.portions_in_batch * cfg.num_iterations  # counted in portions
 
         self.rows_in_batch: int = self.batch_size // cfg.num_generations
         if self.batch_size % cfg.num_generations or cfg.num_generations < 2:
@@ -488,7 +491,7 @@ class Schedule:
     def rows(self, batch_number: int) -> list[int]:
         """The rows of the task that a batch samples from. Each epoch has an order of its own."""
         epoch, batch_in_epoch = divmod(batch_number, self.batches_in_epoch)
-        if not 0 <= self._epoch <= epoch:
+        if not 0 <= self._epoch <= epoch:  # at first, and to go back, start again from the seed
             self._epoch = -1
             self._generator.manual_seed(self.cfg.seed)
         while self._epoch < epoch:  # one generator shuffles each epoch in turn, as in TRL

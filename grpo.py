@@ -13,15 +13,18 @@ By default each batch is used once and β is 0. Then ρ is 1, and the gradient i
 the tokens of the better completions likelier, and those of the worse ones less so. The clip limits how far
 a batch can move π if it is used again. The KL term keeps π near π_ref.
 
-These are the formulas of TRL, Hugging Face's trainer. The paper differs in three ways: it has no ρ in (4),
-its β is 0.04, and it weighs completions equally where we weigh tokens.
+These are the formulas of TRL, Hugging Face's trainer. The paper differs in three ways. Its β is 0.04. It
+weighs completions equally, where we weigh tokens. And it lacks the ρ in (4), which corrects for tokens that
+π_old has drawn, and so makes the gradient that of each token's KL.
 
 `python grpo.py` teaches a tiny model to sort digits, and needs only the three files beside it. Read `train`
-first, then the objective, then the stages in `Policy`.
+first, then the objective, then the stages in `Policy`. The plaingrpo package builds on these files, by
+subclassing. It adds flags, checkpoints, images and episodes of several turns, for which they leave room.
 
-Words: a row is one prompt of the task. A rollout is one attempt at a row, and a group is the attempts that
-are compared. A batch is the groups that are sampled together. A step makes one update, by default from one
-whole batch. The model reads a batch in micro-batches, to save memory.
+Words: a row is one prompt of the task. A rollout is one attempt at a row. Here it has one turn, which is
+a completion. A group is the attempts that are compared, and a batch the groups that are sampled together.
+A step makes one update, from one or more portions of a batch. By default a portion is a whole batch.
+The model reads a portion in micro-batches, to save memory.
 Shapes: N completions, T tokens in the longest.
 """
 
@@ -32,7 +35,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """The settings of a run, under TRL's names. A field that you add, with a default, becomes a flag."""
+    """The settings of a run, under TRL's names. The package makes a flag of each, also of yours."""
 
     max_steps: int  # updates to make
     seed: int = 42
@@ -40,17 +43,17 @@ class Config:
     num_generations: int = 8  # completions in a group
     max_completion_length: int = 512  # in tokens
     temperature: float = 1.0
-    sampler_batch_size: int = 64  # completions that are written at once; it changes no result
+    sampler_batch_size: int = 64  # completions that are written at once; it changes only the rounding
 
     per_device_train_batch_size: int = 8  # completions in a micro-batch
-    gradient_accumulation_steps: int = 1  # micro-batches in an update
+    gradient_accumulation_steps: int = 1  # micro-batches in an update; raise it as you lower their size
     generation_batch_size: int | None = None  # completions in a batch; by default, those of one update
     num_iterations: int = 1  # how often each batch is used
 
-    std_epsilon: float = 1e-4  # in (1)
-    epsilon: float = 0.2  # in (3)
-    epsilon_high: float | None = None  # by default, epsilon
-    beta: float = 0.0  # in (5)
+    std_epsilon: float = 1e-4  # added to the std in (1)
+    epsilon: float = 0.2  # how far ρ may fall before (3) clips it
+    epsilon_high: float | None = None  # how far it may rise; by default, epsilon
+    beta: float = 0.0  # the weight of the KL term in (5)
 
     learning_rate: float = 1e-6
     adam_beta1: float = 0.9
@@ -63,10 +66,10 @@ class Config:
     num_generations_eval: int | None = None  # by default, num_generations
 
 
-# What `python grpo.py` runs: each update is on 32 prompts × 8 completions.
+# What `python grpo.py` runs. Each update is on 256 completions: 32 prompts, with a group of 8 for each.
 SORT = Config(
     max_steps=250,
-    max_completion_length=6,
+    max_completion_length=6,  # four digits, the end, and one to spare
     sampler_batch_size=1024,
     per_device_train_batch_size=256,
     learning_rate=5e-4,
@@ -122,14 +125,16 @@ Record = dict[str, Any]  # what an update or an evaluation has measured, by name
 def train(policy: "Policy", task: "Task", held_out: "Task", schedule: Schedule) -> Iterator[Record]:
     """Train the policy in place. Yields a record after each update and each evaluation.
 
-    The schedule shuffles the rows, and says what each step trains on. By default that is one portion:
-    a whole batch, newly sampled. Other settings cut a batch into several portions, or use it again.
+    The schedule, in collate.py, shuffles the rows and says what each step trains on. By default that is one
+    portion: a whole batch, newly sampled. Other settings cut a batch into several portions, or use it again.
+    A record's "step" counts the updates made. Watch its reward: the loss stays near 0 even as the model
+    learns, since a group's advantages cancel. Only its gradient matters.
     """
     for step in schedule:
         if schedule.evaluates_at(step):
             yield policy.evaluate(held_out, step)
 
-        record: Record = {"mode": "train", "step": step + 1}
+        record: Record = {"mode": "train", "step": step + 1, "loss": 0.0}
         for portion in schedule.portions(step):
             if portion.is_new:
                 rows = schedule.rows(portion.batch_number)
@@ -139,7 +144,8 @@ def train(policy: "Policy", task: "Task", held_out: "Task", schedule: Schedule) 
                 batch = policy.weigh(rollouts)
                 policy.batch = policy.add_frozen_log_probs(batch, portion)
             with mode(policy.model, "train"):
-                record |= policy.backward(policy.batch, portion)
+                record["loss"] += policy.backward(policy.batch, portion)["loss"]
+        record["reward"] = policy.batch.rewards.nanmean().item()
         record["grad_norm"] = float(policy.clip_gradient())
         policy.update(policy.learning_rate(step, schedule.steps))
         yield record
@@ -181,9 +187,10 @@ def advantages(rewards: Tensor, group: Tensor, std_epsilon: float = 1e-4) -> Ten
 
 
 def token_weights(mask: Tensor) -> Tensor:
-    """The w of equation (5), [N], from a whole batch's mask [N, T]. A completion's tokens share one weight.
+    """The w of equation (5), [N], from a whole batch's mask [N, T]. With it, Σ w x is the mean of x.
 
-    w is fixed before the batch is cut into micro-batches, so each of those only adds its part of a sum.
+    w is fixed before the batch is cut into micro-batches, so each of those only adds its part of the sum.
+    All completions get the same here. The paper's w is 1 / (N × the completion's own length).
     """
     lengths = mask.sum(1).double()
     return torch.ones_like(lengths) / lengths.sum().clamp(min=1)
@@ -211,12 +218,13 @@ def grpo_loss(
 
     On fresh samples π_old is π, but as a constant. The ratio is then 1, and its gradient is that of log π:
     ∇ exp(log π - constant) = ρ ∇log π. So this is the plain policy gradient, and the clip does nothing.
+    To add a term of your own, see `Policy.backward`.
     """
     logps = logps.where(mask, 0)  # mask before any exp, or junk outside the mask would reach the gradient
     old = old_logps.where(mask, 0)
     ref = ref_logps.where(mask, 0) if cfg.beta else logps  # at β = 0 there is no π_ref, and (4) comes to 0
-    A = per_token(advantages, mask, "advantages")
-    w = per_token(weights, mask, "weights")
+    A = per_token(advantages, mask, name="advantages")
+    w = per_token(weights, mask, name="weights")
     low = 1 - cfg.epsilon
     high = 1 + (cfg.epsilon if cfg.epsilon_high is None else cfg.epsilon_high)
 
@@ -247,7 +255,10 @@ class Policy:
         return copy.deepcopy(self.model)
 
     def roll_out(self, task: "Task", rows: Sequence[int], seed: str, n: int | None = None) -> list[Rollout]:
-        """Sample: a group of `n` rollouts (by default num_generations) for each of these rows."""
+        """Sample: a group of `n` rollouts (by default num_generations) for each of these rows.
+
+        The seed is any text. The sampler hashes it, so the same text gives the same samples.
+        """
         rollouts = new_groups(rows, n or self.cfg.num_generations)
         how = Sampling(
             max_new_tokens=self.cfg.max_completion_length,
@@ -260,7 +271,7 @@ class Policy:
     def add_turn(
         self, task: "Task", rollouts: list[Rollout], seed: str, how: Sampling, **options: Any
     ) -> list[Rollout]:
-        """Let the model write one completion for each rollout. Any `options` go to the sampler."""
+        """Let the model write one completion for each rollout. `options`, such as images, go to `sample`."""
         prompts = [task.prompt(rollout) for rollout in rollouts]
         seeds = [f"{seed} {r.group} {r.index} {len(r.turns)}" for r in rollouts]  # no two are the same
         completions = sample(self.model, prompts, seeds, how, **options)
@@ -277,16 +288,20 @@ class Policy:
     def weigh(self, rollouts: list[Rollout]) -> Batch:
         """Weigh: make a batch of the completions, and give each its advantage and its tokens' weight."""
         batch = to_batch(rollouts)
-        rewards = batch.rewards[batch.is_last_step]  # one for each rollout
+        rewards = batch.rewards[batch.is_last_step]  # one for each rollout: that of its last turn
         group = torch.tensor([rollout.group for rollout in rollouts])
         A = advantages(rewards, group, self.cfg.std_epsilon)
-        batch.advantages = A[batch.trajectory_ids]  # each completion gets that of its rollout
+        batch.advantages = A[batch.trajectory_ids]  # each turn gets that of its rollout
         batch.weights = token_weights(batch.loss_mask)
         return batch
 
     def add_frozen_log_probs(self, batch: Batch, portion: Portion) -> Batch:
-        """Store log π_ref if β > 0, and log π_old for the portions that a later step will train on."""
-        if self.reference:
+        """Store log π_ref if β > 0, and log π_old for the portions that a later step will train on.
+
+        This step's own portions need no π_old yet: until the update it equals π, and `backward` stores that.
+        The sampler's log-probs would not do, since their rounding differs, and ρ would not be exactly 1.
+        """
+        if self.reference is not None:
             batch.ref_logps, _ = self.frozen_log_probs(self.reference, batch)
         for later in portion.left_for_later_steps(batch):  # by then the model will have moved
             batch.old_logps[later], _ = self.frozen_log_probs(self.model, batch[later])
@@ -301,18 +316,19 @@ class Policy:
         all_entropy = torch.full_like(trained.old_logps, math.nan)
         for place, b, logps, entropy in self.forward(self.model, trained):
             loss = self.batch_loss(logps, b).total
-            # A term of your own goes here. Weigh it by w, and no cut into micro-batches can change it:
-            # loss = loss - 0.01 * (per_token(b.weights, b.loss_mask, "weights") * entropy).sum()
-            loss = portion.scale * loss
+            # A term of your own goes here. Write its mean over tokens as Σ w x, and not with .mean(),
+            # which would change with the size of a micro-batch. This is a bonus for the mean entropy:
+            # loss = loss - 0.01 * (per_token(b.weights, b.loss_mask, name="weights") * entropy).sum()
+            loss = portion.scale * loss  # the scale is 1 where a step is one batch
             loss.backward()
             total += loss.item()
             all_logps[place] = logps.detach().where(b.loss_mask, math.nan)
             all_entropy[place] = entropy.detach().where(b.loss_mask, math.nan)
-        batch.old_logps[indices] = trained.old_logps_or(all_logps)  # a first use gives π_old for any second
+        batch.old_logps[indices] = trained.old_logps_or(all_logps)  # in case the batch is used again
         return {"loss": total, "logps": all_logps, "entropy": all_entropy}
 
     def batch_loss(self, logps: Tensor, batch: Batch) -> Loss:
-        """`grpo_loss` of these log-probs, with everything else taken from the batch."""
+        """`grpo_loss` of these log-probs, with everything else taken from the batch or micro-batch."""
         old_logps = batch.old_logps_or(logps.detach())
         return grpo_loss(
             logps, old_logps, batch.ref_logps, batch.advantages, batch.loss_mask, batch.weights, self.cfg
@@ -343,7 +359,10 @@ class Policy:
         return {"mode": "eval", "step": step, "eval_reward": mean, "rollouts": rollouts}
 
     def forward(self, model: Transformer, batch: Batch) -> Iterator[tuple[Place, Batch, Tensor, Tensor]]:
-        """Read a batch in micro-batches. Yields each one's place in it, itself, log π and the entropy."""
+        """Let a model, such as π or π_ref, read a batch. Yields (place, micro-batch, log-probs, entropies).
+
+        `place` is an index. It says where the micro-batch stands in an [N, T] tensor of the whole batch.
+        """
         for place, b in micro_batches(batch, self.cfg.per_device_train_batch_size):
             logps, entropy, _ = log_probs(
                 model, b.prompt_ids, b.completion_ids, self.cfg.temperature, **b.images()
@@ -370,9 +389,11 @@ def log_probs(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """log π and the entropy at each completion token, and the mask of those tokens.
 
-    All are [N, T] on the CPU. The first two are float64, are 0 outside the mask, and have gradients.
+    All are [N, T] on the CPU. The first two are 0 outside the mask, and have gradients. They are float64:
+    the loss is small, so it costs nothing to compute it exactly, and not every GPU can.
     """
-    if len(prompts) != len(completions) or not min(map(len, prompts), default=0) or not temperature > 0:
+    has_prompts = len(prompts) > 0 and all(map(len, prompts))
+    if not (has_prompts and len(prompts) == len(completions) and temperature > 0):
         raise ValueError("give one prompt for each completion, none of them empty, and a temperature above 0")
     # A completion's last token predicts nothing, so the model need not read it.
     sequences = [[*prompt, *ids[:-1]] for prompt, ids in zip(prompts, completions, strict=True)]
@@ -381,13 +402,14 @@ def log_probs(
     inputs, paths = prefix_tree(sequences, **images)
     input_ids = inputs.pop("input_ids").to(model.device)
     position_ids = inputs.pop("position_ids").to(model.device)
-    hidden = model(input_ids, position_ids, **inputs)[0]  # [tokens in the pack, hidden size]
+    [hidden] = model(input_ids, position_ids, **inputs)  # [tokens in the one pack, hidden size]
 
     # Each completion token is predicted at the token before it.
     before: list[int] = []
     targets: list[int] = []
     for prompt, ids, path in zip(prompts, completions, paths, strict=True):
-        before += path[len(prompt) - 1 :][: len(ids)]
+        start = len(prompt) - 1
+        before += path[start : start + len(ids)]
         targets += ids
     hidden = hidden.index_select(0, input_ids.new_tensor(before))
     logps, entropy = model.logps(hidden, input_ids.new_tensor(targets), temperature)
@@ -447,12 +469,12 @@ class Task:
 # A random model is never right, so no completion would be better than another, and GRPO could not begin.
 # A few supervised steps stand in for the pretraining that a real model has had.
 
-RISING_STEPS = 20
+RISING_STEPS = 20  # at most this many pass before the warm-up has its full learning rate
 
 
 def warm_up(model: Transformer, batches: Collection[Sequence[Example]], rate: float = 2e-3) -> list[float]:
     """Take one supervised step on each list of examples. Returns the losses."""
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)  # with PyTorch's defaults, not the run's
     losses = []
     for step, examples in enumerate(batches):
         with mode(model, "train"):
@@ -465,18 +487,18 @@ def warm_up(model: Transformer, batches: Collection[Sequence[Example]], rate: fl
 
 
 def example_log_probs(model: Transformer, examples: Sequence[Example]) -> Tensor:
-    """log π of each token that the examples teach, all in one row."""
+    """log π of each token that the examples teach, as one vector."""
     pack = collate(examples, padding_free=True)
     pack = {name: x.to(model.device) if isinstance(x, Tensor) else x for name, x in pack.items()}
     targets = next_token_targets(pack)
-    is_taught = targets >= 0
+    is_taught = targets >= 0  # the others are marked with -100
     del pack["labels"]
     logps, _ = model.logps(model(**pack)[is_taught], targets[is_taught])
     return logps
 
 
 def warm_up_share(step: int, steps: int) -> float:
-    """Of the full learning rate. It rises for at most a fifth of the steps, and falls in the last quarter."""
+    """A step's share of the full learning rate. It rises at first, and falls over the last quarter."""
     rising = (step + 1) / min(RISING_STEPS, steps / 5)
     falling = 4 * (1 - step / steps)
     return min(rising, 1, falling)
@@ -487,7 +509,7 @@ def warm_up_share(step: int, steps: int) -> float:
 HELD_OUT = 500  # of the 10,000 prompts
 WARM_UP_STEPS = 250
 WARM_UP_EXAMPLES = 64  # in a step
-SHARE_RIGHT = 0.3  # of the warm-up's examples, so that GRPO has something left to teach
+SHARE_RIGHT = 0.3  # of its examples sort the digits. So GRPO has something left to teach.
 
 
 def sort_answer(prompt: str) -> str:
@@ -533,8 +555,8 @@ def word_tokenizer(words: list[str], special: list[str]) -> Tokenizer:
     vocabulary = {word: n for n, word in enumerate([*special, "<unk>", *words])}
     any_word = Regex("|".join(map(re.escape, words)))
     tokenizer = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Split(any_word, "isolated")
-    tokenizer.decoder = decoders.Fuse()
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(any_word, "isolated")  # cuts the text around each word
+    tokenizer.decoder = decoders.Fuse()  # joins tokens without spaces
     tokenizer.add_special_tokens(special)
     return tokenizer
 
@@ -567,7 +589,7 @@ def main(cfg: Config = SORT) -> Transformer:
     """What `python grpo.py` does without flags. Returns the trained model."""
     task, held_out = sort_tasks()
     model = tiny_model(task.tokenizer.get_vocab_size(), cfg.seed)
-    print(f"Warming up: {WARM_UP_STEPS} supervised steps, on examples of which {SHARE_RIGHT:.0%} are right.")
+    print(f"Warming up: {WARM_UP_STEPS} supervised steps, on examples of which {SHARE_RIGHT:.0%} sort.")
     warm_up(model, sort_examples(task, WARM_UP_STEPS, cfg.seed))
 
     print(f"GRPO: {cfg.max_steps} updates, from rewards alone.")
@@ -576,7 +598,7 @@ def main(cfg: Config = SORT) -> Transformer:
             print(f"step {record['step']:3}  held-out accuracy {record['eval_reward']:.3f}", flush=True)
             if record["step"] in (0, cfg.max_steps):
                 show_answers(held_out, record["rollouts"])
-    print("Nothing was saved. `python grpo.py --task sort` does the same, and writes a run folder.")
+    print("Nothing was saved. With the plaingrpo package, `--task sort` also writes a run folder.")
     return model
 
 

@@ -15,11 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from collate import Completion as Completion
-from collate import prefix_tree
+from collate import Completion, prefix_tree
 from model import KVCache, Transformer, sequences
 
-_TOKENS_A_CHARACTER = 4  # at most: UTF-8 has up to four bytes in a character, and a token may be one byte
+_TOKENS_PER_CHARACTER = 4  # at most: UTF-8 has up to four bytes in a character, and a token may be one byte
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +37,9 @@ class Sampling:
 
     def __post_init__(self) -> None:
         if min(self.max_new_tokens, self.batch_size) < 1 or min(self.temperature, self.top_k) < 0:
-            raise ValueError("max_new_tokens and batch_size must be at least 1, temperature and top_k 0")
+            raise ValueError(
+                "max_new_tokens and batch_size must be 1 or more, temperature and top_k 0 or more"
+            )
         if not 0 < self.top_p <= 1:
             raise ValueError(f"top_p must be above 0 and at most 1, not {self.top_p}")
         if not 0 <= self.min_p <= 1:
@@ -67,8 +68,8 @@ def sample(
     completions = [Completion(prompt, ids=[], logps=[], finish_reason="") for prompt in prompts]
     for start in range(0, len(prompts), how.batch_size):
         batch = slice(start, start + how.batch_size)
-        shown = {name: column[batch] for name, column in images.items()}
-        hidden, cache = prefill(model, completions[batch], shown, how)
+        their_images = {name: column[batch] for name, column in images.items()}
+        hidden, cache = prefill(model, completions[batch], their_images, how)
         _decode(model, hidden, cache, completions[batch], seeds[batch], how)
         del cache  # before the next one is made
     if not all(math.isfinite(sum(completion.logps)) for completion in completions):
@@ -85,7 +86,7 @@ def read_prompts(
     input_ids = inputs.pop("input_ids").to(model.device)
     position_ids = inputs.pop("position_ids").to(model.device)
     cache = model.new_cache(len(prompts), max(map(len, prompts)) + how.max_new_tokens)
-    hidden = model(input_ids, position_ids, cache=cache, **inputs)[0]
+    [hidden] = model(input_ids, position_ids, cache=cache, **inputs)
 
     # The cache now has a slot for each branch of the tree, so about one for each different prompt.
     # Every completion gets its own copy of the slot in which its prompt ends.
@@ -104,7 +105,7 @@ def _decode(
     seeds: Sequence[int | str],
     how: Sampling,
 ) -> None:
-    """Add a token to every completion at a time. Those that stop leave the batch."""
+    """Add one token to each completion, again and again. Those that stop leave the batch."""
     uniforms = _uniforms(seeds, how.max_new_tokens).to(hidden)  # [N, max_new_tokens]
     for step in range(how.max_new_tokens):
         tokens, logps = _draw(model.lm_head(hidden), uniforms[:, step], how)
@@ -172,7 +173,7 @@ def _finish_reason(ids: list[int], how: Sampling) -> str:
     if ids[-1] in how.stop_ids:
         return "stop"
     for text in how.stop_strings:
-        tail = ids[-_TOKENS_A_CHARACTER * (len(text) + 1) :]  # only these can hold a new stop string
+        tail = ids[-_TOKENS_PER_CHARACTER * (len(text) + 1) :]  # only these can hold a new stop string
         if how.decode and text in how.decode(tail):
             return "stop_string"
     if len(ids) == how.max_new_tokens:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.sides import RELEASE, REPLY, SIDES, Job, compare, endless_model
+from plaingrpo.fast import products
 from plaingrpo.models.hub import open_source
 
 WORKLOADS = {

@@ -17,17 +17,17 @@ from plaingrpo.config import Config
 # tests/test_edits.py prints the new one.
 DIGESTS = {
     "advantages": "f975113af1d9",
-    "token_weights": "c0a14af2cfe0",
-    "grpo_loss": "3f6fdbaee8bf",
+    "token_weights": "1f24e79e3721",
+    "grpo_loss": "e45a55b2e142",
     "Policy.make_reference": "9598d8f71e2d",
     "Policy.weigh": "f642ae165104",
-    "Policy.batch_loss": "1f8fa9dded7d",
+    "Policy.batch_loss": "bf23ac7fc35b",
     "Policy.learning_rate": "c2f85811adc7",
     "Task.prompt": "305aa6b7000e",
     "Task.reward_of": "b2673419c18e",
     "warm_up": "93f30a1b0e8f",
     "sort_reward": "2e394bd7935b",
-    "main": "62a4a46c5e2c",
+    "main": "734fc268fbb5",
 }
 
 

@@ -1,1 +1,2 @@
+from collate import Completion as Completion
 from sampler import *

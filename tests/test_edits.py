@@ -131,7 +131,7 @@ def test_distillation_gives_each_token_the_teachers_log_prob_minus_its_own(copy,
 
 # ---------------------------------------------------------------------------- no edit is skipped
 
-LOSS = "            loss = portion.scale * loss\n"
+LOSS = "            loss = portion.scale * loss"
 BONUS = "            loss = loss - (b.weights[:, None] * entropy).sum()\n"
 
 

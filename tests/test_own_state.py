@@ -169,7 +169,7 @@ def test_a_record_holds_the_mean_since_the_last_one_also_across_a_resume(base):
 
 
 @pytest.mark.parametrize(
-    ("line", "cause"), [("['reward'] = 1", "would hide"), ("['mine'] = 'text'", "Give a number")]
+    ("line", "cause"), [("['entropy'] = 1", "would hide"), ("['mine'] = 'text'", "Give a number")]
 )
 def test_a_metric_that_cannot_be_logged_is_refused(base, line, cause):
     write_copy(f"record{line}")

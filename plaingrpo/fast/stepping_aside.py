@@ -13,7 +13,7 @@ from plaingrpo.model import Transformer, _Attention, _Block
 # The definitions that the twins restate or rely on, each with a digest of its source. Whoever changes one
 # for good must bring the twins in line, and then its digest; tests/test_twins.py prints the new one.
 DIGESTS = {
-    "model.Transformer": "df07704a61cf",
+    "model.Transformer": "a5edc613ff90",
     "model._Block": "e6f4ece45255",
     "model._Attention": "02b0f9539418",
     "model._MLP": "06a52e72ec83",
@@ -21,8 +21,8 @@ DIGESTS = {
     "model._angles": "81e81e6ba33f",
     "model.sequences": "d1538790559a",
     "model.KVCache": "8a1d80ea2d74",
-    "sampler.read_prompts": "ee45e09ac7ba",
-    "sampler._decode": "6fd92d83f97d",
+    "sampler.read_prompts": "6c4f0cb62ebd",
+    "sampler._decode": "e5d9ed5015bf",
 }
 _TORCH_LAYERS = (nn.Linear, nn.RMSNorm, nn.Embedding, nn.ModuleList)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")

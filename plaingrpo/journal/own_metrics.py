@@ -13,7 +13,7 @@ from plaingrpo.ranks.ranks import Ranks
 
 Sums = dict[str, list[float]]  # for each name: the sum of its values, and their number
 
-_OF_EVERY_RECORD = ("mode", "step", "loss", "logps", "entropy", "grad_norm", "eval_reward", "rollouts")
+_OF_EVERY_RECORD = ("mode", "step", "loss", "reward", "grad_norm", "eval_reward", "rollouts")
 
 
 def add_sums(sums: Sums, more: Sums) -> None:
