@@ -20,7 +20,7 @@ _TEMPLATE = (
 _IMAGE_SIDE = 32  # pixels: one tile of 4 × 4 patches, which becomes one token
 _PATCH_SIDE = 8
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-_OF_THE_LAB = (32, 64, 1, 4)
+_HEADS = 4  # of a lab's model
 
 
 def tiny_source(cfg: Config) -> Source:
@@ -39,10 +39,11 @@ def tiny_source(cfg: Config) -> Source:
     return source
 
 
-def character_model(characters: str) -> Source:
-    """The files of a one-layer model for plain text, whose tokens are these characters and `=`."""
+def character_model(characters: str, hidden_size: int = 32, layers: int = 1) -> Source:
+    """The files of a model for plain text, whose tokens are these characters and `=`."""
     tokenizer = word_tokenizer(list(dict.fromkeys("=" + characters)), ["<eos>"])
-    return Source("the lab's model", _files(tokenizer, dict(zip(_SIZES, _OF_THE_LAB, strict=True))))
+    sizes = (hidden_size, 2 * hidden_size, layers, _HEADS)
+    return Source("the lab's model", _files(tokenizer, dict(zip(_SIZES, sizes, strict=True))))
 
 
 def _files(tokenizer: Tokenizer, size: dict[str, int], has_vision: bool = False) -> dict[str, bytes]:
