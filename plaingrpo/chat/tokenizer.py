@@ -10,6 +10,7 @@ from tokenizers import AddedToken
 
 from plaingrpo import UserError
 from plaingrpo.chat.source import Source
+from plaingrpo.console import excerpt
 
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token")  # in transformers' order
 # These frame a text or an image, also where no config gives them that role.
@@ -84,11 +85,22 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The ids of just this text, with no BOS."""
-        return list(self._library.encode(text, add_special_tokens=False).ids)
+        return list(self._checked(text, self._library.encode(text, add_special_tokens=False)).ids)
 
     def encodings(self, texts: list[str]) -> list[tokenizers.Encoding]:
         """The same for many texts at once, with each token's place in its text."""
-        return list(self._library.encode_batch(texts, add_special_tokens=False))
+        return list(map(self._checked, texts, self._library.encode_batch(texts, add_special_tokens=False)))
+
+    def _checked(self, text: str, encoding: tokenizers.Encoding) -> tokenizers.Encoding:
+        """A tiny model knows a few words, and would read any other as <unk>. Real ones spell it out."""
+        if isinstance(self._library.model, tokenizers.models.WordLevel):
+            for token, (start, end) in zip(encoding.tokens, encoding.offsets, strict=True):
+                if token == "<unk>" != text[start:end]:
+                    raise UserError(
+                        f"{self._source.name} has no token for {excerpt(repr(text[start:end]))}. "
+                        "Leave that out, or use a model that has it."
+                    )
+        return encoding
 
     def decode(self, ids: Sequence[int], without: set[int]) -> str:
         shown = [token for token in ids if token not in without]
