@@ -1,6 +1,7 @@
 """`lab.compare`, on runs that only pretend to train. tests/slow/test_labs.py has real ones."""
 
 import csv
+import html
 import json
 import os
 import runpy
@@ -8,11 +9,14 @@ import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
 
-from plaingrpo.lab import comparing, runs, watching
+from plaingrpo import UserError
+from plaingrpo.console import warn
+from plaingrpo.lab import compare, comparing, runs, watching
 
 from helpers import python
 
@@ -49,12 +53,12 @@ def pools(monkeypatch):
     """The size of each pool. Threads stand in for its processes, which would each import torch."""
     sizes = []
 
-    def pool(size, _context):
+    def pool(size, *_):
         sizes.append(size)
         return ThreadPoolExecutor(1)
 
     monkeypatch.setattr(runs, "ProcessPoolExecutor", pool)
-    monkeypatch.setattr(runs, "watcher", watching.Watcher)  # a real one would listen to all later tests
+    monkeypatch.setattr(watching, "inputs", lambda own: {})  # only a worker listens for what it opens
     return sizes
 
 
@@ -64,6 +68,7 @@ def lab(pools, monkeypatch):
 
     def command(flags, draws=False, **changes):
         monkeypatch.setattr(comparing, "find_spec", lambda name: draws)
+        monkeypatch.setattr("plaingrpo.report.charts._svg", lambda curves, has_legend: "")
         write_lab(**changes)
         monkeypatch.setattr(sys, "argv", ["lab.py", *flags.split()])
         runpy.run_path("lab.py", run_name="__main__")
@@ -93,12 +98,14 @@ def test_the_table_has_each_arms_last_value_and_its_paired_difference(lab, capsy
 def test_only_new_seeds_new_arms_and_changed_code_are_run(lab, capsys):
     assert lab("--seeds 1") == [(1, 1), (2, 1)]
     first = table()
-    assert lab("--seeds 1") == [] and table() == first
+    assert lab("--seeds 1") == []
+    assert table() == first
     assert "Skipping 2 finished runs" in capsys.readouterr().out
     assert lab("--seeds 1 2") == [(1, 2), (2, 2)]
     assert lab("--seeds 1", arms={"new": {"gain": 3}} | ARMS, metrics={"pid": "Other"}) == [(3, 1)]
     assert lab("--seeds 1", arms=ARMS | {"double": {"gain": 4}}) == [(4, 1)]
-    assert lab("--seeds 1", scale=10) == [(1, 1), (2, 1)] and table()[2][2] == 10
+    assert lab("--seeds 1", scale=10) == [(1, 1), (2, 1)]
+    assert table()[2][2] == 10
     assert lab("--seeds 1 --output_dir other") == [(1, 1), (2, 1)]
 
 
@@ -112,16 +119,17 @@ def test_a_run_that_was_cut_short_is_made_again_and_its_files_are_kept(lab, caps
     assert len(list(Path("runs/lab/unfinished").iterdir())) == 1
 
 
-def test_jobs_are_one_on_a_gpu_unless_they_are_given(lab, pools, monkeypatch, capsys):
+def test_jobs_are_one_on_a_cuda_card_unless_they_are_given(lab, pools, monkeypatch, capsys):
     monkeypatch.setattr(os, "cpu_count", lambda: 3)
-    lab("--output_dir cpu")
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    lab("--output_dir mac")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     lab("--output_dir gpu")
     lab("--output_dir given --jobs 2")
     assert pools == [3, 1, 2]
     with pytest.raises(SystemExit, match="2"):
         lab("--jobs 0")
-    assert "--jobs must be at least 1" in capsys.readouterr().err
+    assert "one job" in capsys.readouterr().err
 
 
 @pytest.mark.filterwarnings("ignore:Glyph")
@@ -135,21 +143,50 @@ def test_text_stays_text_in_a_spreadsheet_and_in_the_picture(lab):
     assert [line[0] for line in lines] == [f"'{label}" for label in risky] + plain
     assert len(list(Path("runs/lab").glob("*-seed1"))) == len(lines)
     picture = Path("runs/lab/picture.svg").read_text()
-    assert "β $x^$" in picture and "_hidden" in picture
+    assert "β $x^$" in picture
+    assert "_hidden" in picture
 
 
 def test_a_file_that_changes_between_two_runs_stops_the_comparison(lab, monkeypatch, capsys):
-    def edits_between_runs():
-        listening = watching.Watcher()
-        listening.hear("open", ("data.csv", "r", os.O_RDONLY))
+    def edits_between_runs(own):
+        inputs = {"data.csv": watching.state_of("data.csv")}
         Path("data.csv").write_text(Path("made.txt").read_text())
-        return listening
+        return inputs
 
     Path("data.csv").write_text("first")
-    monkeypatch.setattr(runs, "watcher", edits_between_runs)
+    monkeypatch.setattr(watching, "inputs", edits_between_runs)
     with pytest.raises(SystemExit, match="2"):
         lab("--seeds 1")
     assert "data.csv has changed" in capsys.readouterr().err
+
+
+@pytest.fixture
+def cell(monkeypatch):
+    """As in Jupyter: `__main__` has no file, and the flags are the kernel's."""
+    monkeypatch.setitem(sys.modules, "__main__", ModuleType("__main__"))
+    monkeypatch.setattr(sys, "argv", ["ipykernel_launcher.py", "-f", "kernel.json"])
+    monkeypatch.setattr(comparing, "find_spec", lambda name: None)
+    monkeypatch.setattr("plaingrpo.report.charts._svg", lambda curves, has_legend: "")
+
+
+def test_a_cell_runs_its_own_functions_afresh_and_shows_notes_and_the_arms_names(cell, capsys):
+    def run(seed, gain, **_):
+        warn("every group ties")
+        yield {"step": 1, "reward": gain() * seed * scale}
+
+    arms = {"<first>": {"gain": lambda: 1}, "second": {"gain": lambda: 2}}
+    for scale in (1, 10):
+        done = compare(run, arms, {"reward": "Reward"}, seeds=[1, 2], output_dir="out")
+        assert done.records["second"][1] == [{"step": 1, "reward": 4 * scale}]
+        assert capsys.readouterr().out.count("Note: in second, every group ties") == 1
+    page = html.unescape(done._repr_html_())
+    for words in ("&lt;first&gt;", "30.000 ± 14.142", "every group ties"):
+        assert words in page
+
+
+def test_a_mistake_in_a_cell_does_not_end_the_kernel(cell):
+    with pytest.raises(UserError, match="one seed"):
+        compare(dict, ARMS, {"reward": "Reward"}, seeds=[])
 
 
 READS = """
@@ -181,6 +218,8 @@ def test_runs_have_processes_of_their_own_and_are_made_again_when_what_they_read
     assert made(start | {"unread.csv": ""}) == 0
     for change in ({"mine.py": "x = 22"}, {"top.txt": "b"}, {"data/a.csv": "b"}, {"data/b.csv": "new"}):
         assert made(change) == 2, change
-    pids = {json.loads(file.read_text())[0]["pid"] for file in Path("runs").glob("*/*/records.json")}
+    pids = {
+        json.loads(file.read_text())["records"][0]["pid"] for file in Path("runs").glob("*/*/outcome.json")
+    }
     assert len(pids) == 1
     assert os.getpid() not in pids

@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from plaingrpo.grpo import train
+from plaingrpo import UserError
+from plaingrpo.grpo import Config, train
 from plaingrpo.lab import taught_model
+from plaingrpo.models import load, save
 
-from helpers import ROOT, close, python
+from helpers import ROOT, close, python, write_rows
 
 SOLUTION = ROOT / "examples/minimal.py"
 
@@ -43,6 +45,38 @@ def test_with_no_argument_the_minimal_example_learns_offline():
     curve = [float(x) for x in re.findall(r"reward +(\S+)", done.stdout)]
     assert done.returncode == 0 and curve[0] < 0.5 and min(curve[-5:]) > 0.8, done.stderr
     assert Path("minimal-model/model.safetensors").exists()
+
+
+def doubled(rng):
+    digit = rng.choice("123")
+    return f"{digit}=", digit * 2
+
+
+def test_a_taught_model_has_the_size_asked_for_says_how_good_it_is_and_loads_back(capsys):
+    taught_model("123", doubled, steps=0, seed=0)
+    model, chat = taught_model("123", doubled, steps=40, seed=0, hidden_size=48, num_hidden_layers=2)
+    before, after = map(float, re.findall(r"([\d.]+)%", capsys.readouterr().out))
+    assert before < 2
+    assert after > 80
+    save(model, chat, "mine")
+    loaded, _ = load("mine")
+    assert (loaded.config.hidden_size, len(loaded.layers)) == (48, 2)
+    close(loaded.state_dict(), model.state_dict(), 0)
+    with pytest.raises(UserError, match="hidden_size"):
+        taught_model("123", doubled, steps=0, seed=0, hidden_size=50)
+
+
+def test_a_character_that_a_tiny_model_lacks_is_refused_wherever_it_comes():
+    with pytest.raises(UserError, match="no token for '3'"):
+        taught_model("12", doubled, steps=1, seed=0)
+    save(*taught_model("123", doubled, steps=0, seed=0), "mine")
+    assert load("mine").chat.encode("<unk>") == [1]  # the model may have written it
+    good = write_rows("good.jsonl", [{"prompt": "1=", "answer": "11"}])
+    bad = write_rows("bad.jsonl", [{"prompt": "1 =", "answer": "11"}])
+    replies = write_rows("replies.jsonl", [{"prompt": "1=", "completion": "1 1"}])
+    for files in ({"train_file": bad}, {"train_file": good, "sft_file": replies}):
+        with pytest.raises(UserError, match="no token for ' '"):
+            next(train(Config(model="mine", max_completion_length=3, **files)))
 
 
 def test_each_step_of_the_derivation_quotes_lines_of_the_minimal_example():

@@ -132,7 +132,7 @@ def test_it_says_what_the_task_is(base, no_drawing):
     for folder, words in [
         (run(tiny).path, "The task is to sort four digits"),
         (run(tiny, model=base["model"], train_file="digits.jsonl").path, "the prompts in digits.jsonl."),
-        (run(base).path, "the prompts in train.jsonl. Answers are scored by varied."),
+        (run(base).path, "the prompts in train.jsonl."),
         ("passed", "the prompts that were passed from Python"),
     ]:
         assert words in Page(write_report(folder)).text
@@ -169,7 +169,7 @@ def test_other_programs_are_other_arms_and_a_repeated_seed_is_flagged(base, no_d
     capsys.readouterr()
     text = Page(compare_runs(folders, "all.html")).text
     for shown in (text, capsys.readouterr().out):
-        assert re.search(r"seed 2 is repeated, in \S+out1 and \S+out3\.", shown)
+        assert re.search(r"seed 2 is repeated, in the arm of \S+out0", shown)
 
 
 def test_runs_under_an_edited_reward_file_are_another_arm(base, no_drawing):
@@ -189,6 +189,19 @@ def test_runs_on_an_edited_data_file_are_another_arm(base, no_drawing, option):
         folders.append(run(base | {option: rows}, seed=seed, max_steps=1).path)
     text = Page(compare_runs(folders, "all.html")).text
     assert re.findall(rf"{option} \(version \w+\)(\d) run", text) == ["2", "1"]
+
+
+def test_it_shows_the_options_that_were_set_and_a_copys_own_also_in_a_notebook(base, no_drawing):
+    config = helpers.write_copy({"    seed: int = 42\n": "    seed: int = 42\n    bonus: float = 0.25\n"})
+    list(train(config(**base | {"max_steps": 1}, epsilon_high=0.28, output_dir="out")))
+    page = write_report("out")
+    text = Page(page).text
+    for shown in ("bonus0.25", "epsilon_high0.28", "rewardvaried", "beta0.0"):
+        assert shown in text
+    assert "adam_beta1" not in text
+    Path("cell.html").write_text(page._repr_html_())
+    assert Page("cell.html").tags[0][1]["srcdoc"] == page.read_text()
+    assert page.parent._repr_html_() is None
 
 
 def test_a_damaged_tokenizer_is_named(base, no_drawing):

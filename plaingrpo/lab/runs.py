@@ -1,8 +1,11 @@
-"""Runs each arm on each seed, in processes of their own, and skips the runs that have finished before.
+"""Runs each arm on each seed. A script's runs have processes of their own, and are skipped once finished.
 
 A run's folder is named after the arm, a digest of its options and of the script, and the seed. It also holds
 a digest of each file that the run read or imported. So a new seed or arm costs only its own runs, and the
 results of other code or data are never taken for ours.
+
+No other process can import a function from a notebook's cell, and no file says what it depends on. So those
+runs are made in this process, and in new folders every time.
 """
 
 import ast
@@ -29,29 +32,35 @@ from tqdm import tqdm
 
 from plaingrpo import UserError, __version__
 from plaingrpo.console import count, say
-from plaingrpo.lab.watching import IN_A_WORKER, state_of, watcher
+from plaingrpo.lab import watching
 from plaingrpo.report.curves import Records
 from plaingrpo.run_folder import disk
 
 Options = dict[str, Any]
 Run = Callable[..., Iterable[dict[str, Any]]]
-Results = dict[str, list[Records]]  # for each arm, what its run on each seed yielded
+Folders = dict[str, list[Path]]  # for each arm, that of its run on each seed
 
-_YIELDED = "records.json"  # written last, so it also says that the run has finished
-_READ = "files-read.json"
+_OUTCOME = "outcome.json"  # written last, so it also says that the run has finished
 
 
-def run_arms(run: Run, arms: dict[str, Options], seeds: list[int], folder: Path, jobs: int) -> Results:
-    """Make the runs that `folder` lacks, `jobs` at a time, and read them all."""
-    script = _script(arms)
-    folders: dict[str, list[Path]] = {}
-    waiting: list[Options] = []
-    digest = cache(state_of)
+def script_file() -> Path | None:
+    """The script that is running. There is none in a notebook, or at Python's prompt."""
+    file = Path(getattr(sys.modules["__main__"], "__file__", "")).absolute()
+    return file if file.is_file() else None
+
+
+def run_arms(run: Run, arms: dict[str, Options], seeds: list[int], folder: Path, jobs: int) -> Folders:
+    """Make the runs that `folder` lacks, `jobs` at a time."""
+    script = script_file()
+    folders = {}
+    waiting = []
+    state_of = cache(watching.state_of)
     for arm, options in arms.items():
-        name = _name(run, arm, options, script)
+        made_by = (run, arm, options, _statements(script, arms)) if script else (arm, time.time_ns())
+        name = _name(arm, made_by)
         folders[arm] = [folder / f"{name}-seed{seed}" for seed in seeds]
         for seed, path in zip(seeds, folders[arm], strict=True):
-            why = _why_not_reusable(path, digest)
+            why = _why_not_reusable(path, state_of)
             if why:
                 _move_aside(path, why)
                 waiting.append(options | {"seed": seed, "output_dir": str(path), "disable_tqdm": True})
@@ -59,21 +68,24 @@ def run_arms(run: Run, arms: dict[str, Options], seeds: list[int], folder: Path,
     skipped = len(arms) * len(seeds) - len(waiting)
     if skipped:
         say(f"Skipping {count(skipped, 'finished run')}.")
-    if waiting:
-        _run_all(run, waiting, jobs)
-    digest.cache_clear()
+    if script:
+        _run_in_processes(partial(_run_one, run, script), waiting, jobs)
+    else:
+        for options in tqdm(waiting, "runs", leave=False):
+            _run_one(run, None, options)
+    state_of.cache_clear()
     for path in chain(*folders.values()):
-        why = _why_not_reusable(path, digest)
+        why = _why_not_reusable(path, state_of)
         if why:
             raise UserError(f"{why} while the runs were being made. Run this again.")
-    return {arm: [_read(path / _YIELDED) for path in paths] for arm, paths in folders.items()}
+    return folders
 
 
-def _why_not_reusable(path: Path, digest: Callable[[str], str]) -> str | None:
-    if not (path / _YIELDED).exists():
+def _why_not_reusable(path: Path, state_of: Callable[[str], str]) -> str | None:
+    if not (path / _OUTCOME).exists():
         return "it was cut short"
-    for file, then in _read(path / _READ).items():
-        if digest(file) != then:
+    for file, then in _read(path)["inputs"].items():
+        if state_of(file) != then:
             return f"{file} has changed"
     return None
 
@@ -82,49 +94,62 @@ def _move_aside(path: Path, why: str) -> None:
     """Such a run starts afresh, since `run` may have state of its own. Its files are kept."""
     if path.exists():
         with disk.writing(path):
-            unfinished = path.with_name("unfinished")
-            unfinished.mkdir(exist_ok=True)
-            path.rename(unfinished / f"{path.name}-{time.time_ns()}")
-        say(f"{path.name} starts afresh, since {why}. Its files are now in {unfinished}.")
+            os.renames(path, path.parent / "unfinished" / f"{path.name}-{time.time_ns()}")
+        say(f"{path.name} starts afresh, since {why}. Its files are now in unfinished/.")
 
 
-def _run_all(run: Run, waiting: list[Options], jobs: int) -> None:
-    os.environ[IN_A_WORKER] = "1"
+def _run_in_processes(run_one: Callable[[Options], None], waiting: list[Options], jobs: int) -> None:
+    """Each has one thread, so that the number of jobs changes no result."""
+    os.environ[watching.IN_A_WORKER] = "1"
     try:
-        with ProcessPoolExecutor(min(jobs, len(waiting)), get_context("spawn")) as pool:
-            finishing = pool.map(partial(_run_one, run), waiting)
-            list(tqdm(finishing, "runs", len(waiting), leave=False))
+        with ProcessPoolExecutor(jobs, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
+            list(tqdm(pool.map(run_one, waiting), "runs", len(waiting), leave=False))
     except BrokenProcessPool as error:
         raise UserError(
             "a run's process has died. If memory ran out, lower --jobs. Finished runs are kept."
         ) from error
     finally:
-        del os.environ[IN_A_WORKER]
+        del os.environ[watching.IN_A_WORKER]
 
 
-def _run_one(run: Run, options: Options) -> None:
-    torch.set_num_threads(1)  # so that the number of jobs changes no result
+def _run_one(run: Run, script: Path | None, options: Options) -> None:
     path = Path(options["output_dir"])
-    with redirect_stdout(io.StringIO()):
+    with redirect_stdout(io.StringIO()) as printed:
         records = list(run(**options))
-    inputs = watcher().inputs(own=[path, _script_file()])  # the script's digest is in the folder's name
-    disk.write(path / _READ, json.dumps(inputs).encode())
-    disk.write(path / _YIELDED, json.dumps(records, default=str).encode())
+    inputs = watching.inputs(own=[path, script]) if script else {}  # The folder's name covers the script.
+    outcome = {"records": records, "printed": printed.getvalue(), "inputs": inputs}
+    disk.write(path / _OUTCOME, json.dumps(outcome, default=str).encode())
 
 
-def _read(file: Path) -> Any:
+# ---------------------------------------------------------------------------- what a run gave
+
+
+def records_of(path: Path) -> Records:
+    return list(_read(path)["records"])
+
+
+def notes_of(folders: Folders) -> list[str]:
+    """The notes that the runs printed, each once for its arm."""
+    notes = []
+    for arm, paths in folders.items():
+        printed = "".join(_read(path)["printed"] for path in paths)
+        notes += [f"in {arm}, {note}" for note in dict.fromkeys(re.findall("(?m)^Note: (.*)", printed))]
+    return notes
+
+
+def _read(path: Path) -> Any:
     try:
-        return json.loads(file.read_bytes())
+        return json.loads((path / _OUTCOME).read_bytes())
     except (OSError, ValueError) as error:
-        raise UserError(f"{file} is damaged. Delete its folder, and that run is made again.") from error
+        raise UserError(f"the run in {path} is damaged. Delete that folder, and it is made again.") from error
 
 
 # ---------------------------------------------------------------------------- what made a run
 
 
-def _name(run: Run, arm: str, options: Options, script: list[str]) -> str:
+def _name(arm: str, made_by: object) -> str:
     try:
-        made_by = pickle.dumps((run, arm, options, script, __version__))
+        digest = hashlib.sha256(pickle.dumps((made_by, __version__))).hexdigest()
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise UserError(
             f"the arm {arm!r} cannot be sent to another process: {error}. Define `run`, and any function "
@@ -132,20 +157,14 @@ def _name(run: Run, arm: str, options: Options, script: list[str]) -> str:
         ) from error
     words = re.findall(r"[\w.]+", arm, re.ASCII)
     readable = "-".join(words)[:40].strip(".-") or "arm"
-    return f"{readable}-{hashlib.sha256(made_by).hexdigest()[:8]}"
+    return f"{readable}-{digest[:8]}"
 
 
-def _script_file() -> Path:
-    return Path(getattr(sys.modules["__main__"], "__file__", "typed at a prompt")).absolute()
-
-
-def _script(arms: dict[str, Options]) -> list[str]:
-    """Its statements, but for two that no run reads: the arms' assignment, and the `__main__` block."""
+def _statements(script: Path, arms: dict[str, Options]) -> list[str]:
+    """All but two that no run reads: the arms' assignment, and the `__main__` block."""
     names = [name for name, value in vars(sys.modules["__main__"]).items() if value is arms]
-    file = _script_file()
     kept = []
-    for statement in ast.parse(file.read_bytes() if file.is_file() else "").body:
-        text = ast.unparse(statement)
+    for text in map(ast.unparse, ast.parse(script.read_bytes()).body):
         sets_arms = any(re.match(rf"{name}( \|?=|:|\[)", text) for name in names)
         if not sets_arms and not text.startswith("if __name__ == '__main__':"):
             kept.append(text)

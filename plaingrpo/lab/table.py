@@ -4,13 +4,15 @@ import csv
 import io
 import re
 import statistics
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
 
 from plaingrpo import UserError
-from plaingrpo.lab.runs import Results
-from plaingrpo.report import curves
+from plaingrpo.report.curves import Records, series, with_spread
+
+Results = dict[str, list[Records]]  # for each arm, what its run on each seed yielded
 
 # What a spreadsheet may take for a formula, a number, a truth value or a date.
 _MONTH = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
@@ -30,7 +32,7 @@ def table_of(results: Results, names: list[str]) -> list[Line]:
     first, *others = results
 
     def measured(arm: str, name: str) -> list[list[float]]:
-        points = curves.series(results[arm], name)
+        points = series(results[arm], name)
         if not points:
             logged = dict.fromkeys(key for record in results[arm][0] for key in record)
             raise UserError(f"not every run of {arm!r} logged {name}. The first has: {', '.join(logged)}")
@@ -44,10 +46,10 @@ def table_of(results: Results, names: list[str]) -> list[Line]:
     return lines
 
 
-def as_text(table: list[Line], titles: list[str]) -> str:
-    cells = [[line.label, *map(curves.with_spread, line.values)] for line in table]
+def as_text(table: list[Line], titles: Collection[str]) -> str:
+    cells = [[line.label, *map(with_spread, line.values)] for line in table]
     text = _aligned([["", *titles], *cells])
-    cells = [[line.label, *(curves.with_spread(x, "+.3f") for x in line.differences)] for line in table[2:]]
+    cells = [[line.label, *(with_spread(x, "+.3f") for x in line.differences)] for line in table[2:]]
     if cells:
         text += f"\nThe difference from {table[1].label}, seed by seed\n" + _aligned([["", *titles], *cells])
     return text
@@ -58,7 +60,7 @@ def _aligned(cells: list[list[str]]) -> str:
     return "\n" + "".join("   ".join(map(str.ljust, line, widths)).rstrip() + "\n" for line in cells)
 
 
-def as_csv(table: list[Line], titles: list[str]) -> bytes:
+def as_csv(table: list[Line], titles: Collection[str]) -> bytes:
     header = ["arm", "seeds"]
     for title in titles:
         header += [f"{title} {column}" for column in ("mean", "std", "difference", "difference std")]

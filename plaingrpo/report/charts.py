@@ -3,6 +3,7 @@
 import base64
 import re
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 from plaingrpo.report.curves import Records, Series, picture, series
@@ -10,24 +11,17 @@ from plaingrpo.report.curves import Records, Series, picture, series
 _MOST_CHARTS = 60  # bounds the page's size, however many metrics a user logs
 _SPLITS = {"training": "", "evaluation": "eval_", "evaluation, greedy": "eval_greedy_"}  # and their prefixes
 
-
-class _Metric(NamedTuple):
-    name: str  # in a training record
-    title: str
-    meaning: str
-
-
-_REWARD = _Metric("reward", "Reward", "The mean over completions.")
-_USUAL = [
-    _Metric("frac_reward_zero_std", "Tied groups", "The share whose rewards all tie. Those teach nothing."),
-    _Metric("completions/mean_length", "Completion length", "Tokens, with the stop token."),
-    _Metric("entropy", "Entropy", "Nats a token."),
-    _Metric("kl", "KL to the reference", "Nats a token."),
-    _Metric("clip_ratio/region_mean", "Clipping", "The share of tokens that were clipped."),
-    _Metric("cispo_clip_ratio", "Capped weights", "The share of tokens at CISPO's cap."),
-    _Metric("tools/call_frequency", "Tool calls", "In an episode."),
-    _Metric("grad_norm", "Gradient norm", "Before it is clipped."),
-]
+_USUAL = {  # by their names in a training record: a title, and what it means
+    "reward": ("Reward", "The mean over completions."),
+    "frac_reward_zero_std": ("Tied groups", "The share whose rewards all tie. Those teach nothing."),
+    "completions/mean_length": ("Completion length", "Tokens, with the stop token."),
+    "entropy": ("Entropy", "Nats a token."),
+    "kl": ("KL to the reference", "Nats a token."),
+    "clip_ratio/region_mean": ("Clipping", "The share of tokens that were clipped."),
+    "cispo_clip_ratio": ("Capped weights", "The share of tokens at CISPO's cap."),
+    "tools/call_frequency": ("Tool calls", "In an episode."),
+    "grad_norm": ("Gradient norm", "Before it is clipped."),
+}
 # The other names that a run logs by itself, each up to any / or @. A further name is the user's own.
 _NOT_DRAWN = set(
     "step mode epoch num_tokens learning_rate loss reward_std reward_stderr greedy_reward turns pass "
@@ -66,7 +60,7 @@ class Charts:
 def charts_of(arms: list[list[Records]]) -> Charts:
     """A lone arm's splits share a chart. Several arms get a chart for each split, and a colour each."""
     charts = Charts()
-    for name, title, meaning in _metrics([records for runs in arms for records in runs]):
+    for name, (title, meaning) in _metrics(_logged_names(arms)).items():
         if len(arms) == 1:
             curves = {split: series(arms[0], prefix + name) for split, prefix in _SPLITS.items()}
             charts.add(title, meaning, curves, has_legend=True)
@@ -77,28 +71,25 @@ def charts_of(arms: list[list[Records]]) -> Charts:
     return charts
 
 
-def _metrics(runs: list[Records]) -> list[_Metric]:
-    """The reward, each reward function's score if there are several, the usual metrics, and the user's."""
-    usual = {metric.name for metric in [_REWARD, *_USUAL]}
-    scores = []
-    own = []
-    for name in _logged_names(runs):
+def _metrics(names: list[str]) -> dict[str, tuple[str, str]]:
+    """The usual metrics, each reward function's score if there are several, and the user's."""
+    scores = {}
+    own = {}
+    for name in names:
         function = re.fullmatch("rewards/(.*)/mean", name)
         if function:
-            scores.append(_Metric(name, f"Reward: {function[1]}", "Its own score, before its weight."))
-        elif name not in usual and re.split("[/@]", name)[0] not in _NOT_DRAWN:
-            own.append(_Metric(name, name, "Logged by your own code."))
-    if len(scores) == 1:  # it is the reward
-        scores = []
-    return [_REWARD, *scores, *_USUAL, *own]
+            scores[name] = (f"Reward: {function[1]}", "Its own score, before its weight.")
+        elif name not in _USUAL and re.split("[/@]", name)[0] not in _NOT_DRAWN:
+            own[name] = (name, "Logged by your own code.")
+    return _USUAL | (scores if len(scores) > 1 else {}) | own
 
 
-def _logged_names(runs: list[Records]) -> list[str]:
+def _logged_names(arms: list[list[Records]]) -> list[str]:
     """As training would name them. Those of one among several held-out files are left out."""
     names: dict[str, None] = {}  # in order
-    for records in runs:
-        for record in records:
-            prefix = "eval_" if record["mode"] == "eval" else ""
+    for runs in arms:
+        for record in chain(*runs):
+            prefix = "eval_" if record.get("mode") == "eval" else ""
             names |= dict.fromkeys(name.removeprefix(prefix) for name in record)
     # Such a file has every metric again, behind its label.
     labels = tuple(name.removesuffix("frac_unscored") for name in names if name.endswith("_frac_unscored"))

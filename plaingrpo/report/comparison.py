@@ -1,6 +1,7 @@
 """Several runs on one page. Runs that differ in nothing but their seed become one arm."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,114 +9,92 @@ from typing import Any, NamedTuple
 from plaingrpo import UserError
 from plaingrpo.config.options import as_flags, as_list
 from plaingrpo.config.settings import differing_settings, settings_of
-from plaingrpo.console import count, warn
+from plaingrpo.console import warn
 from plaingrpo.report.charts import charts_of
-from plaingrpo.report.curves import colour, series, with_spread
-from plaingrpo.report.page import write_page
-from plaingrpo.report.task import task_in_words
+from plaingrpo.report.curves import Records, colour, last_values
+from plaingrpo.report.page import task_in_words, write_page
 from plaingrpo.run_folder import log_files, run_file
 
 _SCRIPT = "the training script"  # two of a run's settings
 _FUNCTIONS = "the code of the functions"
-_SPLITS = {"reward": "training", "eval_reward": "evaluation", "eval_greedy_reward": "greedy"}
+_REWARDS = {
+    "reward": "last training reward",
+    "eval_reward": "last evaluation reward",
+    "eval_greedy_reward": "last greedy reward",
+}
 
 
-class _Run(NamedTuple):
-    folder: Path
-    config: dict[str, Any]
-    settings: dict[str, Any]  # all that could change its curves, but for the seed
-
-
-class _Line(NamedTuple):
-    """An arm, in the page's table."""
+class Arm(NamedTuple):
+    """The runs that share a line of the table, and a colour."""
 
     label: str
-    colour: str
-    folders: list[str]
-    last_rewards: dict[str, str]  # for each split
+    folders: list[Path]
+    curves: list[Records]
+    cells: dict[str, str]  # by the title of their column
+
+
+def write_comparison(output: Path, arms: list[Arm], notes: list[str], tasks: Sequence[str] = ()) -> Path:
+    """Write the page. The notes are also printed."""
+    for note in notes:
+        warn(note)
+    return write_page(
+        output,
+        "comparison.html",
+        title="Comparison",
+        tasks=tasks,
+        notes=notes,
+        columns=dict.fromkeys(title for arm in arms for title in arm.cells),
+        arms=arms,
+        colour=colour,
+        charts=charts_of([arm.curves for arm in arms]),
+    )
 
 
 def compare_runs(folders: Sequence[str | os.PathLike[str]], output: str | os.PathLike[str]) -> Path:
-    """Write one page that overlays the runs' curves."""
-    paths = dict.fromkeys(Path(folder).expanduser().resolve() for folder in folders)
-    runs = [_read(path) for path in paths]
+    """Write one page that overlays the runs' curves. In a notebook, the result shows it."""
+    paths = [Path(folder).expanduser().resolve() for folder in folders]
+    configs = {path: run_file.read_run(path) for path in paths}
     output = Path(output).expanduser()
-    if output.suffix.lower() not in (".html", ".htm") or not runs:
+    if output.suffix.lower() not in (".html", ".htm") or not paths:
         raise UserError(f"name at least one run, and an output that ends in .html (it is {output})")
 
-    arms: dict[int, list[_Run]] = {}  # by the number of the arm's first run
-    for run in runs:
-        first = next(
-            n for n, other in enumerate(runs) if not differing_settings(run.settings, other.settings)
-        )
-        arms.setdefault(first, []).append(run)
-    lines = []
-    curves = []
-    repeats = []
-    for n, arm in enumerate(arms.values()):
-        names = [run.folder.name for run in arm]
-        lines.append(_Line(_label(arm[0], runs), colour(n), names, _last_rewards(arm)))
-        curves.append([log_files.curves(run.folder) for run in arm])
-        repeats += _repeated_seeds(arm)
-    for repeat in repeats:
-        warn(repeat)
-    write_page(
-        output,
-        "comparison.html",
-        title=count(len(runs), "run"),
-        tasks=list(dict.fromkeys(task_in_words(run.config) for run in runs)),
-        repeats=repeats,
-        splits=[split for split in _SPLITS.values() if any(split in line.last_rewards for line in lines)],
-        arms=lines,
-        charts=charts_of(curves),
-    )
-    return output
+    settings = {path: _settings(config, path) for path, config in configs.items()}
+    alike: dict[Path, list[Path]] = {}  # by the first run of each arm
+    for path in configs:
+        first = next(other for other in configs if not differing_settings(settings[path], settings[other]))
+        alike.setdefault(first, []).append(path)
+
+    arms = []
+    notes = []
+    for first, runs in alike.items():
+        label = _label(settings[first], list(settings.values()), configs[first]["inputs"])
+        cells = last_values(list(map(log_files.comparable, runs)), _REWARDS)
+        arms.append(Arm(label, runs, list(map(log_files.curves, runs)), cells))
+        [(seed, times)] = Counter(configs[path].get("seed") for path in runs).most_common(1)
+        if times > 1:
+            notes.append(
+                f"seed {seed} is repeated, in the arm of {first}. Those are not independent runs, so the "
+                "arm's mean counts that seed more than once, and its spread is too small."
+            )
+    return write_comparison(output, arms, notes, sorted(set(map(task_in_words, configs.values()))))
 
 
-def _read(folder: Path) -> _Run:
-    config = run_file.read_run(folder)
+def _settings(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """All that could change a run's curves, but for the seed."""
     settings = settings_of(config, folder)
     del settings["--seed"]
     settings.setdefault(_SCRIPT, config["inputs"].get("program", "grpo.py"))  # format 1 kept no copy of it
-    return _Run(folder, config, settings)
+    return settings
 
 
-def _label(run: _Run, runs: list[_Run]) -> str:
-    """What sets this run apart from any of the others."""
-    differing = {name for other in runs for name in differing_settings(run.settings, other.settings)}
-    inputs = run.config["inputs"]
+def _label(settings: dict[str, Any], others: list[dict[str, Any]], inputs: dict[str, Any]) -> str:
+    """What sets a run apart from any of the others."""
     files = {_SCRIPT: inputs.get("program", "grpo.py"), _FUNCTIONS: ", ".join(inputs.get("code", ()))}
-    versions = []
-    flags = {}
-    for name in sorted(differing):
-        value = run.settings[name]
+    words = []
+    for name in sorted({name for other in others for name in differing_settings(settings, other)}):
+        value = settings[name]
         if name.startswith("--"):
-            flags[name.removeprefix("--")] = "none" if value is None else value
+            words.append(as_flags({name.removeprefix("--"): "none" if value is None else value}))
         else:
-            versions.append(f"{files.get(name, name)} (version {'_'.join(as_list(value))})")
-    return " ".join([*versions, as_flags(flags)]).strip() or "The same options"
-
-
-def _repeated_seeds(arm: list[_Run]) -> list[str]:
-    by_seed: dict[Any, list[str]] = {}
-    for run in arm:
-        by_seed.setdefault(run.config.get("seed"), []).append(str(run.folder))
-    return [
-        f"seed {seed} is repeated, in {' and '.join(folders)}. These are not independent runs, so their "
-        "arm's mean counts that seed more than once, and its spread is too small."
-        for seed, folders in by_seed.items()
-        if len(folders) > 1
-    ]
-
-
-def _last_rewards(arm: list[_Run]) -> dict[str, str]:
-    """For each split, over the runs' last rewards, if all of them have one at the same update."""
-    logs = [log_files.comparable(run.folder) for run in arm]
-    cells = {}
-    for name, split in _SPLITS.items():
-        ends = []
-        for records in logs:
-            ends.append([record for record in records if name in record][-1:])
-        for values in series(ends, name).values():
-            cells[split] = with_spread(values)
-    return cells
+            words.insert(0, f"{files.get(name, name)} (version {'_'.join(as_list(value))})")
+    return " ".join(words) or "The same options"

@@ -40,6 +40,16 @@ def with_spread(values: list[float], style: str = ".3f") -> str:
     return f"{mean} ± {statistics.stdev(values):.3f}" if len(values) > 1 else mean
 
 
+def last_values(runs: list[Records], titles: dict[str, str]) -> dict[str, str]:
+    """Each metric under its title, at the last step at which all of the runs have it."""
+    cells = {}
+    for name, title in titles.items():
+        curve = series(runs, name)
+        if curve:
+            cells[title] = with_spread(curve[max(curve)])
+    return cells
+
+
 def colour(n: int) -> str:
     return _COLOURS[n % len(_COLOURS)]
 
@@ -57,7 +67,7 @@ def picture(panels: dict[str, dict[str, Series]], has_legend: bool) -> bytes:
             axes = figure.add_subplot(1, len(panels), place, title=title, xlabel="updates")
             for n, (label, curve) in enumerate(curves.items()):
                 if curve:
-                    lines[label] = _draw_one(axes, _thinned(curve), colour(n))
+                    lines[label] = _draw_one(axes, curve, colour(n))
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
             axes.grid(color="#e4e7eb")
             axes.spines[["top", "right"]].set_visible(False)
@@ -70,20 +80,11 @@ def picture(panels: dict[str, dict[str, Series]], has_legend: bool) -> bytes:
 
 def _draw_one(axes: Any, curve: Series, colour: str) -> Any:
     """The runs' mean as a line, which is returned, in a band from the lowest to the highest."""
-    steps = list(curve)
-    runs = np.array(list(curve.values()))  # [steps, runs]
+    points = min(len(curve), _MOST_POINTS)
+    steps = [window[-1] for window in np.array_split(list(curve), points)]
+    windows = np.array_split(list(curve.values()), points)
+    runs = np.array([window.mean(0) for window in windows])  # [points, runs]
     axes.fill_between(steps, runs.min(1), runs.max(1), color=colour, alpha=0.15, linewidth=0)
-    marker = "." if len(steps) < _FEW_POINTS else ""
-    style = ":" if len(steps) <= 2 else "-"  # dotted, since nothing was measured in between
+    marker = "." if points < _FEW_POINTS else ""
+    style = ":" if points <= 2 else "-"  # dotted, since nothing was measured in between
     return axes.plot(steps, runs.mean(1), marker + style, color=colour, linewidth=1.4)[0]
-
-
-def _thinned(curve: Series) -> Series:
-    """Each run's mean over windows of steps, at each window's last step."""
-    steps = list(curve)
-    width = math.ceil(len(steps) / _MOST_POINTS)
-    thinned = {}
-    for start in range(0, len(steps), width):
-        window = steps[start : start + width]
-        thinned[window[-1]] = np.mean([curve[step] for step in window], 0).tolist()
-    return thinned

@@ -2,40 +2,53 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from plaingrpo import UserError
+from plaingrpo.config.fields import Fields
+from plaingrpo.config.options import defaults
+from plaingrpo.config.settings import settings_of
 from plaingrpo.console import warn
 from plaingrpo.report.charts import charts_of
-from plaingrpo.report.page import write_page
+from plaingrpo.report.page import task_in_words, write_page
 from plaingrpo.report.samples import samples_of
-from plaingrpo.report.task import task_in_words
 from plaingrpo.run_folder import log_files, run_file
 
 _REWARDS = {"eval_greedy_reward": "Greedy", "reward": "Training reward"}
-_SETTINGS = (
-    "task model train_file replay loss_type num_generations generation_batch_size max_completion_length "
-    "temperature learning_rate beta seed"
-).split()
+_ALWAYS_SHOWN = "loss_type num_generations max_completion_length temperature learning_rate beta seed".split()
 
 
 def write_report(folder: str | os.PathLike[str]) -> Path:
-    """Write report.html into a run folder, from whatever the run has logged so far."""
+    """Write report.html into a run folder, from whatever the run has logged so far.
+
+    In a notebook, the result shows the page.
+    """
     folder = Path(folder).expanduser()
     config = run_file.read_run(folder)
     records = log_files.comparable(folder)
     labels = {"eval_reward": log_files.evaluation_words(folder)} | _REWARDS
-    write_page(
+    return write_page(
         folder / "report.html",
         "run.html",
         title=folder.absolute().name,
         task=task_in_words(config),
         updates=records[-1]["step"] if records else None,
         rewards={label: log_files.first_and_last(records, name) for name, label in labels.items()},
-        settings={name: str(config[name]) for name in _SETTINGS if config.get(name) is not None},
+        options=_options(settings_of(config, folder)),
         charts=charts_of([[log_files.curves(folder)]]),
         samples=samples_of(folder),
     )
-    return folder / "report.html"
+
+
+def _options(settings: dict[str, Any]) -> dict[str, str]:
+    """The usual ones, and each that is not at its default. An edited copy's own options have none here."""
+    usual = defaults(Fields)
+    shown = {}
+    for flag, value in settings.items():
+        name = flag.removeprefix("--")
+        if name != flag and (name in _ALWAYS_SHOWN or value not in (None, usual.get(name))):
+            shown[name] = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+    return shown
 
 
 def write_or_warn(folder: Path) -> None:

@@ -2,7 +2,6 @@
 
 import math
 import statistics
-from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +22,8 @@ _MESSAGE_TOKENS = 30  # what an environment's message counts as
 _BROKEN = "\ufffd"  # what a part of a character decodes to
 _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 
+_Json = dict[str, Any]  # a group or a turn, as rollouts.jsonl has it
+
 
 class Piece(NamedTuple):
     """A token, or several that hold parts of one character."""
@@ -32,58 +33,25 @@ class Piece(NamedTuple):
     advantage: float | None  # only if each token has its own
 
 
-class Turn(NamedTuple):
-    message: str | None  # from the environment, before this turn
-    pieces: list[Piece]
-    is_cut_off: bool
-
-
-@dataclass
-class Completion:
-    reward: float | None
-    advantage: float
-    turns: list[Turn] = field(default_factory=list)
-    is_shortened: bool = False
-
-
-class Group(NamedTuple):
-    prompt: str
-    size: int
-    completions: list[Completion]
-
-
-class Moment(NamedTuple):
-    label: str
-    step: int
-    groups: list[Group]
-
-
-class Samples(NamedTuple):
-    split: str
-    moments: list[Moment]
-    is_per_token: bool = False  # of the advantages
-
-
-def samples_of(folder: Path) -> Samples:
-    """From training, or from evaluation if the run has not trained."""
-    split = "training"
+def samples_of(folder: Path) -> dict[str, list[_Json]]:
+    """The groups under each heading: from training, or from evaluation if the run has not trained."""
     rollouts = log_files.Rollouts(folder, "train")
     if not rollouts.offsets:
-        split = "evaluation"
         rollouts = log_files.Rollouts(folder, "eval")
     steps = sorted(rollouts.offsets)
     if not steps:
-        return Samples(split, [])
+        return {}
 
     tokenizer = _tokenizer(folder / "tokenizer.json")
     labels = {steps[len(steps) // 2]: "Middle", steps[-1]: "Late", steps[0]: "Early"}  # the last name wins
-    moments = []
-    is_per_token = False
+    samples = {}
     for step, label in sorted(labels.items()):
-        lines = sorted(islice(rollouts.groups(step), _GROUPS_READ), key=_teaches_nothing)
-        moments.append(Moment(label, step, [_group(line, tokenizer) for line in lines[:_GROUPS_SHOWN]]))
-        is_per_token |= any("token_advantages" in line for line in lines)
-    return Samples(split, moments, is_per_token)
+        groups = sorted(islice(rollouts.groups(step), _GROUPS_READ), key=_teaches_nothing)[:_GROUPS_SHOWN]
+        for group in groups:
+            group["prompt"] = fold_repeats(group["prompt"]) or str(group["prompt_ids"])
+            group["shown"] = [_shown(turns, tokenizer) for turns in _rollouts(group)[:_COMPLETIONS]]
+        samples[label] = groups
+    return samples
 
 
 def _tokenizer(file: Path) -> Tokenizer | None:
@@ -95,67 +63,59 @@ def _tokenizer(file: Path) -> Tokenizer | None:
         ) from error
 
 
-def _teaches_nothing(line: dict[str, Any]) -> bool:
-    per_token = list(line.get("token_advantages", []))  # these may have a mean of 0, and still teach
-    for turns in line.get("later_turns", []):
-        per_token += [turn.get("token_advantages", []) for turn in turns]
-    return not any(line["advantages"]) and not any(map(any, per_token))
+def _rollouts(group: _Json) -> list[list[_Json]]:
+    """Each rollout's turns. The first is stored in the group's columns, and gets the shape of the others."""
+    rollouts = []
+    for n, ids in enumerate(group["completion_ids"]):
+        first = {"ids": ids, "logps": group["logps"][n], "finish_reason": group["finish_reasons"][n]}
+        if "token_advantages" in group:
+            first["token_advantages"] = group["token_advantages"][n]
+        rollouts.append([first, *log_files.later_turns(group, n)])
+    return rollouts
 
 
-def _group(line: dict[str, Any], tokenizer: Tokenizer | None) -> Group:
-    size = len(line["rewards"])
-    prompt = fold_repeats(line["prompt"]) or str(line["prompt_ids"])
-    return Group(prompt, size, [_completion(line, n, tokenizer) for n in range(min(size, _COMPLETIONS))])
+def _teaches_nothing(group: _Json) -> bool:
+    """Advantages for each token may have a mean of 0, and still teach."""
+    per_token = [turn.get("token_advantages", []) for turns in _rollouts(group) for turn in turns]
+    return not any(map(any, [group["advantages"], *per_token]))
 
 
-def _completion(line: dict[str, Any], n: int, tokenizer: Tokenizer | None) -> Completion:
-    first = {
-        "ids": line["completion_ids"][n],
-        "logps": line["logps"][n],
-        "finish_reason": line["finish_reasons"][n],
-    }
-    if "token_advantages" in line:
-        first["token_advantages"] = line["token_advantages"][n]
-    later = line["later_turns"][n] if "later_turns" in line else []
-    completion = Completion(line["rewards"][n], line["advantages"][n])
+def _shown(turns: list[_Json], tokenizer: Tokenizer | None) -> list[_Json]:
+    """The turns that there is room for, each with its `pieces`. The last one may be `shortened`."""
+    shown = []
     room = _TOKENS
-    for turn in [first, *later]:
-        if "message" in turn:
-            room = max(0, room - _MESSAGE_TOKENS)
-        pieces = _pieces(turn, room, tokenizer)
+    for turn in turns:
+        pieces = _pieces(turn, max(0, room), tokenizer)
         room -= len(turn["ids"])
-        completion.is_shortened = room < 0
-        is_cut_off = turn["finish_reason"] == "length" and not completion.is_shortened
-        completion.turns.append(Turn(turn.get("message"), pieces, is_cut_off))
-        if completion.is_shortened:
+        shown.append(turn | {"pieces": pieces, "shortened": room < 0})
+        if room < 0:
             break
-    return completion
+        room -= _MESSAGE_TOKENS
+    return shown
 
 
-def _pieces(turn: dict[str, Any], room: int, tokenizer: Tokenizer | None) -> list[Piece]:
+def _pieces(turn: _Json, room: int, tokenizer: Tokenizer | None) -> list[Piece]:
     """The first `room` tokens of a turn."""
     ids = turn["ids"][:room]
     logps = turn["logps"]
     advantages = turn.get("token_advantages")
     pieces = []
+    previous = 0  # where the piece before this one starts
     start = 0
     for end in range(1, len(ids) + 1):
-        text = _text(ids, start, end, tokenizer) if tokenizer else ""
+        text = _text(ids[previous:start], ids[start:end], tokenizer) if tokenizer else ""
         may_go_on = end < len(ids) and end - start < _LONGEST_CHARACTER
         if text.endswith(_BROKEN) and may_go_on:
             continue
         probability = math.exp(min(0.0, sum(logps[start:end]))) if logps else None
         advantage = statistics.fmean(advantages[start:end]) if advantages else None
         pieces.append(Piece(text or f"[{ids[start]}]", probability, advantage))
+        previous = start
         start = end
     return pieces
 
 
-def _text(ids: list[int], start: int, end: int, tokenizer: Tokenizer) -> str:
-    """The text of ids[start:end]. It is decoded behind the token before it, which keeps its leading space."""
-    previous = ids[max(0, start - 1) : start]
-    before: str = tokenizer.decode(previous, skip_special_tokens=False)
-    if _BROKEN in before:
-        return str(tokenizer.decode(ids[start:end], skip_special_tokens=False))
-    joined: str = tokenizer.decode(previous + ids[start:end], skip_special_tokens=False)
-    return joined.removeprefix(before)
+def _text(before: list[int], ids: list[int], tokenizer: Tokenizer) -> str:
+    """The ids are decoded behind the piece before them, which keeps their leading space."""
+    joined: str = tokenizer.decode(before + ids, skip_special_tokens=False)
+    return joined.removeprefix(tokenizer.decode(before, skip_special_tokens=False))
