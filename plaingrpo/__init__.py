@@ -10,6 +10,10 @@ __version__ = "0.1.0"
 class UserError(ValueError):
     """A problem that the user can fix. The command line prints its message and exits with status 2."""
 
+    def _render_traceback_(self) -> list[str]:
+        """A notebook shows these lines in place of a traceback."""
+        return [f"error: {self}"]
+
 
 @contextmanager
 def out_of_memory(what: str) -> Iterator[None]:

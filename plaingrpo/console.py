@@ -30,6 +30,15 @@ class Interrupted(KeyboardInterrupt):
         super().__init__(f"Stopped by {signal.Signals(number).name}.")
         self.signal = number
 
+    def _render_traceback_(self) -> list[str]:
+        """A notebook shows these lines in place of a traceback."""
+        return [str(self)]
+
+
+def is_interactive() -> bool:
+    """Whether this is a notebook or Python's prompt, where advice should be Python and not flags."""
+    return hasattr(sys, "ps1")
+
 
 def escape(text: str) -> str:
     """Control characters written out as escapes. Newlines stay."""

@@ -3,6 +3,8 @@
 import copy
 import re
 import runpy
+import signal
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import pytest
 import torch
 
 from plaingrpo import UserError
+from plaingrpo.console import Interrupted
 from plaingrpo.grpo import Config, train
 from plaingrpo.lab import taught_model
 from plaingrpo.models import load, save
@@ -45,6 +48,25 @@ def test_with_no_argument_the_minimal_example_learns_offline():
     curve = [float(x) for x in re.findall(r"reward +(\S+)", done.stdout)]
     assert done.returncode == 0 and curve[0] < 0.5 and min(curve[-5:]) > 0.8, done.stderr
     assert Path("minimal-model/model.safetensors").exists()
+
+
+def test_a_cell_that_is_interrupted_or_run_twice_gets_advice_in_python(base, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(sys, "ps1", "In : ", raising=False)
+    cfg = Config(**base, output_dir="out")
+    records = train(cfg)
+    next(records)
+    with pytest.raises(KeyboardInterrupt) as stop:
+        records.throw(Interrupted(signal.SIGINT))
+    assert "train(Config(resume=True" in stop.value._render_traceback_()[0]
+    with pytest.raises(UserError) as refusal:
+        next(train(cfg))
+    assert "add resume=True" in refusal.value._render_traceback_()[0]
+    monkeypatch.setattr("plaingrpo.grpo.open_model", interrupt)
+    with pytest.raises(Interrupted):
+        next(train(cfg))
 
 
 def doubled(rng):

@@ -8,13 +8,14 @@ from pathlib import Path
 
 from plaingrpo.command.training import started_as
 from plaingrpo.config import Config
+from plaingrpo.console import is_interactive
 
 
 def how_to_continue(folder: Path, config: type, arguments: dict[str, str]) -> str:
     """`arguments` are those that `train` got beside its config, each written as Python."""
     words = started_as
     if not words:  # `train` was called from Python
-        if arguments or config is not Config:  # no command line could supply these
+        if arguments or config is not Config or is_interactive():  # no command could supply the first two
             return f"Continue in Python, with the same arguments:\n  {python_line(folder, config, arguments)}"
         words = ["-m", "plaingrpo"]
     launcher = _torchrun()

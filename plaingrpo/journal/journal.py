@@ -3,6 +3,7 @@
 import atexit
 import json
 import re
+import signal
 import sys
 import time
 from collections.abc import Generator, Iterator
@@ -24,7 +25,7 @@ from plaingrpo.checkpoints.saver import Saver
 from plaingrpo.checkpoints.snapshot import Snapshot, Training, restore_batch
 from plaingrpo.collate import Batch, Rollout
 from plaingrpo.config import Config
-from plaingrpo.console import say, warn
+from plaingrpo.console import Interrupted, is_interactive, say, warn
 from plaingrpo.core import Record
 from plaingrpo.journal import summary, trackers
 from plaingrpo.journal.changes import earlier_functions, note_other_program, refuse_changes
@@ -453,7 +454,9 @@ class Journal(ExitStack):
         self.__exit__(GeneratorExit, GeneratorExit(), None)
 
     def _point_to_python(self, _kind: object, error: BaseException | None, _trace: object) -> None:
-        """A resume can fail because it lacks what the run was given in Python. The message should say so."""
+        """Spare a notebook the traceback of a Ctrl-C, and say if a resume lacks arguments from Python."""
+        if type(error) is KeyboardInterrupt and is_interactive():  # there was nothing to save yet
+            raise Interrupted(signal.SIGINT) from None
         if not isinstance(error, UserError) or not self._cfg.resume or self._is_open:
             return
         folder = self._start / Path(str(self._cfg.output_dir)).expanduser()

@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from plaingrpo import UserError
+from plaingrpo.console import is_interactive
 
 LOGS = ("metrics.jsonl", "rollouts.jsonl", "updates.jsonl")
 _OURS = (*LOGS, "config.json", "tokenizer.json", "report.html", "program.py", "final", "adapter", "base")
@@ -101,7 +102,8 @@ def claim(start: Path, output_dir: str | None, label: str, resume: bool) -> Path
     except OSError as error:
         raise UserError(f"cannot make the run folder {error.filename}: {error.strerror}") from error
     if taken and not resume:
-        raise UserError(f"{folder} already holds a run ({taken[0]}). Add --resume, or change --output_dir.")
+        cure = "resume=True, or change output_dir" if is_interactive() else "--resume, or change --output_dir"
+        raise UserError(f"{folder} already holds a run ({taken[0]}): add {cure}.")
     return folder
 
 
