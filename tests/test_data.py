@@ -18,7 +18,7 @@ FOUND = "found {{ messages[0].content }}"
 
 
 def text(data, row=0):
-    return helpers.tokenizer().decode(list(data.ids[row]), skip_special_tokens=False)
+    return helpers.tokenizer().decode(list(data[row].ids), skip_special_tokens=False)
 
 
 def one(model, row, **options):
@@ -86,18 +86,18 @@ def test_system_prompts():
 @pytest.mark.parametrize("row", [{"prompt": "hi"}, {"prompt": "<s>hi"}, {"question": "hi"}])
 @pytest.mark.parametrize(("bos", "in_template"), [(True, True), (True, False), (False, True)])
 def test_exactly_one_bos(row, bos, in_template):
-    ids = one(write_model("m", bos=bos, template="{{ bos_token }}" * in_template + TEMPLATE), row).ids[0]
+    ids = one(write_model("m", bos=bos, template="{{ bos_token }}" * in_template + TEMPLATE), row)[0].ids
     assert ids[0] == BOS and ids.count(BOS) == 1
 
 
 def test_no_bos_on_a_model_without_one(model):
-    assert BOS not in one(model, {"prompt": "hi"}).ids[0] + one(model, {"question": "hi"}).ids[0]
+    assert BOS not in one(model, {"prompt": "hi"})[0].ids + one(model, {"question": "hi"})[0].ids
 
 
 def test_truncation_keeps_the_end_the_markers_and_the_generation_prompt(capsys):
     model, row = write_model("m", bos=True), {"question": "123456"}
-    whole = one(model, row).ids[0]
-    assert one(model, row, max_prompt_length=len(whole)).ids[0] == whole
+    whole = one(model, row)[0].ids
+    assert one(model, row, max_prompt_length=len(whole))[0].ids == whole
     assert "cut 0 rows" in capsys.readouterr().out
     assert text(one(model, row, max_prompt_length=len(whole) - 4)) == "<s>" + CHAT.replace("Q", "56")
     assert "cut 1 row of 1" in capsys.readouterr().out
@@ -109,7 +109,7 @@ def test_truncation_keeps_the_end_the_markers_and_the_generation_prompt(capsys):
 
 def test_a_prompt_beyond_the_context_is_refused_by_row():
     rows = write_rows("long.jsonl", [{"prompt": "a" * 12}, {"prompt": "a" * 13}])
-    with pytest.raises(UserError, match=r"row 2 .*13 prompt tokens and 8 new ones.*context of 20"):
+    with pytest.raises(UserError, match=r"row 2 .*21 tokens.*context of 20"):
         load_data(write_model("short", max_position_embeddings=20), rows)
 
 

@@ -48,7 +48,7 @@ def test_each_row_is_sampled_with_its_own_images(pictures, vlm):
             model, line["prompt_ids"], line["completion_ids"][0], **data.images([line["row"]])
         )
         close(alone, line["logps"][0])
-    prompt = list(data.ids[1])
+    prompt = list(data[1].ids)
     assert helpers.plain_logps(model, prompt, [9], **data.images([1])) != helpers.plain_logps(
         model, prompt, [9], **data.images([3])
     )
@@ -141,8 +141,8 @@ def test_a_text_only_model_refuses_an_image(pictures, model):
 def test_truncation_never_cuts_image_tokens(vlm):
     noise_image((8, 8)).save("a.png")
     rows = [{"question": "123456", "image": "a.png"}]
-    whole = list(load(vlm, rows, image_splitting=True)[1].ids[0])
-    cut = list(load(vlm, rows, image_splitting=True, max_prompt_length=len(whole) - 5)[1].ids[0])
+    whole = list(load(vlm, rows, image_splitting=True)[1][0].ids)
+    cut = list(load(vlm, rows, image_splitting=True, max_prompt_length=len(whole) - 5)[1][0].ids)
     first = whole.index(helpers.tokenizer().token_to_id("1"))
     assert cut == whole[:first] + whole[first + 5 :] and cut.count(IMAGE) == 20
     with pytest.raises(UserError, match="image tokens"):
@@ -154,10 +154,10 @@ def test_a_sampled_placeholder_is_an_ordinary_token(pictures, vlm):
     completions, groups = [[IMAGE, IMAGE, 20], [20, 2], [IMAGE, 2], [2]], []
     for row, images in enumerate([[], ["a.png"]]):
         logps = [
-            helpers.plain_logps(model, list(data.ids[row]), c, **data.images([row])).tolist()
+            helpers.plain_logps(model, list(data[row].ids), c, **data.images([row])).tolist()
             for c in completions
         ]
-        groups.append({"prompt_ids": list(data.ids[row]), "completion_ids": completions, "logps": logps})
+        groups.append({"prompt_ids": list(data[row].ids), "completion_ids": completions, "logps": logps})
         groups[-1] |= {"images": images, "rewards": [0, 1, 2, 4]}
     assert (
         run(pictures, replay=write_rows("replay.jsonl", groups), max_steps=1).series(SAMPLER_GAP)[0] < 1e-10
@@ -177,6 +177,6 @@ def test_the_tree_shares_tokens_only_among_equal_pictures(pictures, vlm):
 def test_a_frozen_tower_that_is_changed_encodes_again(pictures, vlm):
     model, data = load(vlm, None, pictures["train_file"])
     model.requires_grad_(False)
-    before = helpers.plain_logps(model, list(data.ids[1]), [9], **data.images([1]))
+    before = helpers.plain_logps(model, list(data[1].ids), [9], **data.images([1]))
     model.vision.vision_model.post_layernorm.bias.add_(1)
-    assert helpers.plain_logps(model, list(data.ids[1]), [9], **data.images([1])) != before
+    assert helpers.plain_logps(model, list(data[1].ids), [9], **data.images([1])) != before

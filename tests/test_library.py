@@ -77,7 +77,7 @@ def test_chat_gives_the_ids_that_training_uses():
         helpers.load_data(folder, helpers.write_rows("r.jsonl", [{"prompt": p} for p in prompts])),
         load(folder).chat,
     )
-    assert [chat.encode(prompt) for prompt in prompts] == [list(ids) for ids in data.ids]
+    assert [chat.encode(prompt) for prompt in prompts] == [list(problem.ids) for problem in data]
     assert chat.decode(chat.encode("plain")) == "plain" and chat.stop_ids == set(helpers.STOP_IDS)
 
 

@@ -187,31 +187,27 @@ def test_a_failing_async_reward_leaves_no_other_waiting(model):
     assert ended
 
 
-def test_a_tool_whose_every_call_fails_is_named_once_with_its_first_error(model, capsys):
-    errors = iter(["no key", "still no key"] * 2)
+def test_each_kind_of_failure_of_a_tool_is_noted_once_with_its_first_error(model, capsys):
+    errors = iter([OSError("no key"), OSError("still no key"), ValueError("too long")])
 
     def search():
         """Searches."""
-        raise OSError(next(errors))
+        raise next(errors)
 
     game = Game(model, [add, search])
-    game.play(ADD + call("add", a=3) + call("search") + call("absent"), call("search"), "7")
-    game.play(call("search"), "7")
-    [note] = [line for line in capsys.readouterr().out.splitlines() if "failed" in line]
-    assert "'search' has failed so far (2 calls). The first error: OSError: no key" in note
+    game.play(ADD + call("search"), call("search"), "7")
+    game.play(ADD + call("search"), "7")
+    first, second = [line for line in capsys.readouterr().out.splitlines() if "failed" in line]
+    assert "search" in first
+    assert "OSError: no key" in first
+    assert "ValueError: too long" in second
 
 
-def test_a_tool_that_breaks_later_is_named_too(model, capsys):
-    game = Game(model, [add])
-    game.play(ADD, call("add"), "7")
-    assert "failed" not in capsys.readouterr().out
-    game.play(call("add", a=1, b="1") * 15, "7")
-    assert "'add' has failed since it last worked (16 calls)" in capsys.readouterr().out
-
-
-def test_calls_that_never_reach_a_tool_are_reported(model, capsys):
-    Game(model, [add]).play("<tool_call>add(3, 4)</tool_call>", "7")
-    assert "every tool call has failed so far (1 call). The first error: JSON" in capsys.readouterr().out
+def test_calls_that_never_reach_a_tool_are_noted_once_whatever_they_name(model, capsys):
+    Game(model, [add]).play("<tool_call>add(3, 4)</tool_call>", call("sum") + call("plus"), "7")
+    out = capsys.readouterr().out
+    assert out.count("JSONDecodeError") == 1
+    assert out.count("NameError") == 1
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def opened(model, rows, name="rows.jsonl", **options):
 
 
 def text(data, row=0):
-    return data.chat.decode(data.ids[row], special=True)
+    return data.chat.decode(data[row].ids, special=True)
 
 
 @pytest.mark.parametrize(

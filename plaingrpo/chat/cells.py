@@ -7,6 +7,9 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+from plaingrpo import UserError
+from plaingrpo.console import excerpt
+
 # A string or the end of a dict, and then any space that stands where a comma should.
 _ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\})(\s+(?=['"{]))?""")
 
@@ -28,6 +31,16 @@ def unpacked(value: Any) -> Any:
         with_commas = _ITEM.sub(lambda item: item[1] + "," if item[2] else item[1], value.strip())
         return ast.literal_eval(with_commas)
     return value
+
+
+def list_in(cell: Any) -> list[Any]:
+    """The list that a cell holds, perhaps as text. Any other value is a list of one."""
+    value = unpacked(cell)
+    if isinstance(value, list):
+        return value
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        raise UserError(f"{excerpt(value)} must be a list, in JSON or as pandas writes it")
+    return [] if value in (None, "", {}) else [value]
 
 
 def without_nulls(value: Any, but_for: tuple[str, ...] = ()) -> Any:

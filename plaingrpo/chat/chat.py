@@ -17,6 +17,7 @@ from plaingrpo.chat.messages import Messages, Prompt, clean_messages, place_imag
 from plaingrpo.chat.source import Source
 from plaingrpo.chat.template import MARK, Schemas, Template, find_templates
 from plaingrpo.chat.tokenizer import Tokenizer
+from plaingrpo.config import Config
 from plaingrpo.console import count
 
 _NEXT_TURN = {"role": "user", "content": MARK}
@@ -179,3 +180,39 @@ class Chat:
         for picture, piece in zip(pictures, pieces, strict=True):
             text += self.processor.placeholder(picture) + piece
         return text
+
+
+# ---------------------------------------------------------------------------- under a run's options
+
+
+def chat_for(source: Source, cfg: Config) -> Chat:
+    return under_options(Chat(_with_template(source, cfg)), cfg)
+
+
+def under_options(chat: Chat, cfg: Config) -> Chat:
+    """A new Chat, which obeys these options. Where they are silent, it is like the given one."""
+    source = _with_template(chat.source, cfg)
+    if not chat.processor and (cfg.image_splitting or cfg.train_vision_tower):
+        raise UserError(f"--image_splitting and --train_vision_tower need a vision model, not {source.name}")
+    variables = chat.variables | (cfg.chat_template_kwargs or {})
+    bare = chat.template.is_bare if cfg.system_prompt is None else cfg.system_prompt == ""
+    splitting = cfg.image_splitting or (chat.processor is not None and chat.processor.splitting)
+    day = date.fromisoformat(cfg.chat_template_date) if cfg.chat_template_date else chat.date
+    return Chat(source, variables, bare, splitting).with_date(day)
+
+
+def _with_template(source: Source, cfg: Config) -> Source:
+    """With the template that the options give, if any, in place of the model's own."""
+    name = cfg.chat_template_path or ""
+    if not name and not cfg.chat_template:
+        return source
+    try:
+        text = cfg.chat_template or Path(name).expanduser().read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise UserError(f"--chat_template_path {name} must be a file in UTF-8: {error}") from error
+    if "messages" not in text or "{" not in text or name.endswith(".json"):
+        raise UserError(
+            "--chat_template takes the text of a jinja template, which reads `messages`. "
+            "--chat_template_path takes a file that holds only such a text."
+        )
+    return source.with_template(text.encode())

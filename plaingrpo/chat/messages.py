@@ -14,7 +14,7 @@ from itertools import pairwise
 from typing import Any
 
 from plaingrpo import UserError
-from plaingrpo.chat.cells import fold, unpacked
+from plaingrpo.chat.cells import fold, list_in, unpacked
 from plaingrpo.console import excerpt
 
 Message = dict[str, Any]
@@ -66,18 +66,15 @@ def in_parts(message: Message) -> Message:
     return message
 
 
-def calls_as_text(calls: list[dict[str, Any]]) -> str:
-    """In the form that --tools runs."""
-    written = [json.dumps(call["function"], ensure_ascii=False, default=str) for call in calls]
-    return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in written)
-
-
 def with_calls_in_text(message: Message) -> Message:
-    """For templates that have no place for calls, such as SmolLM3's."""
+    """For templates that have no place for calls, such as SmolLM3. The form is the one that --tools runs."""
     if not message.get("tool_calls"):
         return message
     text = text_of(message["content"])
-    calls = calls_as_text(message["tool_calls"])
+    written = [
+        json.dumps(call["function"], ensure_ascii=False, default=str) for call in message["tool_calls"]
+    ]
+    calls = "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in written)
     return with_text(message, f"{text}\n{calls}" if text else calls)
 
 
@@ -98,7 +95,7 @@ def _clean_message(given: Any) -> Message:
     role = message["role"].strip().lower()
     role = _ROLES.get(role, role)
     content = message.get("content", "")
-    calls = _listed(message.pop("tool_calls", "")) + _listed(message.pop("function_call", ""))
+    calls = list_in(message.pop("tool_calls", "")) + list_in(message.pop("function_call", ""))
     thoughts = [message[key] for key in REASONING_KEYS if message.get(key)]
     if role == "function_call":  # ShareGPT's turn of calls, which may begin with a thought
         role = "assistant"
@@ -106,7 +103,7 @@ def _clean_message(given: Any) -> Message:
             content.rpartition("</think>") if isinstance(content, str) else ("", "", content)
         )
         content = thought + closing
-        calls += _listed(written)
+        calls += list_in(written)
     elif isinstance(content, list) and (role != "tool" or all(map(_kind_of, content))):
         content = _proper_parts(content, thoughts, calls)
     elif not isinstance(content, str):  # a tool's result may be any value
@@ -123,13 +120,6 @@ def _clean_message(given: Any) -> Message:
     return message
 
 
-def _listed(value: Any) -> list[Any]:
-    value = unpacked(value)
-    if isinstance(value, list):
-        return value
-    return [value] if value else []
-
-
 def _proper_parts(content: list[Any], thoughts: list[Any], calls: list[Any]) -> list[Any]:
     """The parts that are text or images. Those that are reasoning or calls are added to the two lists."""
     parts = []
@@ -143,7 +133,7 @@ def _proper_parts(content: list[Any], thoughts: list[Any], calls: list[Any]) -> 
         if kind in REASONING_KEYS:
             thoughts.append(held)
         elif kind in _CALLS:
-            calls += _listed(held or part)
+            calls += list_in(held or part)
         else:
             parts.append(part | {kind: held})
     return parts

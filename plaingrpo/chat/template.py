@@ -13,12 +13,20 @@ import jinja2.utils
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from plaingrpo import UserError
-from plaingrpo.chat.messages import REASONING_KEYS, Messages, Prompt, in_parts, with_calls_in_text
+from plaingrpo.chat.messages import (
+    REASONING_KEYS,
+    Messages,
+    Prompt,
+    in_parts,
+    text_of,
+    with_calls_in_text,
+    with_text,
+)
 from plaingrpo.chat.source import Source
 
 MARK = "PLAINGRPO0MARK"  # stands in for a message, to find what the template writes around it
 _OPEN = "PLAINGRPO0OPEN"  # where a reply is to go on
-_HELLO = {"role": "user", "content": "Hi"}
+HELLO = {"role": "user", "content": "Hi"}
 
 Schemas = list[dict[str, Any]]  # of tools, in JSON Schema
 
@@ -153,10 +161,7 @@ class Template:
         last = prompt[-1]
         if last["role"] != "assistant" or last.get("tool_calls"):
             return self.chat_text(prompt, opening=True)
-        if isinstance(last["content"], str):
-            marked = last | {"content": last["content"] + _OPEN}
-        else:
-            marked = last | {"content": [*last["content"], {"type": "text", "text": _OPEN}]}
+        marked = with_text(last, text_of(last["content"]) + _OPEN)
         text = self.chat_text([*prompt[:-1], marked], opening=False)
         if _OPEN not in text:
             raise UserError(
@@ -174,7 +179,7 @@ class Template:
     def reads_reasoning(self) -> bool:
         """Whether it shows reasoning that a message holds beside its content."""
         reply = {"role": "assistant", "content": "Hello"} | dict.fromkeys(REASONING_KEYS, MARK)
-        return MARK in self.attempt([_HELLO, reply])
+        return MARK in self.attempt([HELLO, reply])
 
     @cached_property
     def _reads_only_parts(self) -> bool:
@@ -188,7 +193,7 @@ class Template:
 
     @cached_property
     def _adds_system_message(self) -> bool:
-        return "system" in self.render([_HELLO], opening=False).lower()
+        return "system" in self.render([HELLO], opening=False).lower()
 
     def attempt(self, messages: Messages) -> str:
         """The text, which is empty if the template refuses these messages."""
@@ -200,4 +205,4 @@ class Template:
 
 def after_any_reply(messages: Messages) -> Messages:
     """A short chat in which these messages answer a reply, whose text is MARK."""
-    return [_HELLO, {"role": "assistant", "content": MARK}, *messages]
+    return [HELLO, {"role": "assistant", "content": MARK}, *messages]

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from plaingrpo import UserError
-from plaingrpo.chat.chat import Chat
-from plaingrpo.chat.options import chat_for
+from plaingrpo.chat.chat import Chat, chat_for
 from plaingrpo.chat.source import read_source
 from plaingrpo.checkpoints.checkpoint import Checkpoint
 from plaingrpo.checkpoints.tensor_files import TensorWriter, read_tensor, tensor_names

@@ -14,8 +14,7 @@ from torch import Tensor
 from plaingrpo.chat.chat import Chat
 from plaingrpo.chat.images import Picture
 from plaingrpo.chat.messages import Prompt
-from plaingrpo.chat.omissions import Omissions
-from plaingrpo.chat.template import Template, after_any_reply
+from plaingrpo.chat.template import Template
 from plaingrpo.collate import Rollout
 from plaingrpo.data.rows import Row
 
@@ -53,7 +52,8 @@ class Data:
     origins: list[str] = field(default_factory=list)  # lasting names of its files; none for rows in memory
     reading: dict[str, Any] = field(default_factory=dict)  # how the run read its files, for config.json
     is_held_out: bool = True  # False for evaluation rows that the user gave as training rows too
-    _omissions: Omissions = field(default_factory=Omissions, init=False)
+    groups: list[list[Rollout]] = field(default_factory=list)  # in a replay, the one recorded for each row
+    epoch_size: int = 0  # of the run that a replay comes from, if its file says
     _pixels: dict[int, dict[str, Tensor]] = field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
@@ -66,10 +66,6 @@ class Data:
         return iter(self.problems)
 
     @cached_property
-    def ids(self) -> list[Sequence[int]]:
-        return [problem.ids for problem in self]
-
-    @cached_property
     def answers(self) -> list[Any]:
         return [problem.answer for problem in self]
 
@@ -80,20 +76,6 @@ class Data:
     @property
     def has_chats(self) -> bool:
         return any(isinstance(problem.prompt, list) for problem in self)
-
-    def next_prompt(self, rollout: Rollout) -> list[int]:
-        """The ids that a rollout's next turn continues. Sampled ids are never tokenised again."""
-        problem = self[rollout.row]
-        chat = self.chat
-        if not rollout.turns:
-            return list(problem.ids)
-        if problem.template:
-            chat = chat.with_template(problem.template)
-        turn = rollout.turns[-1]
-        is_chat = isinstance(problem.prompt, list)
-        if is_chat:
-            self._omissions.check(chat.template, after_any_reply(turn.replies))
-        return turn.prompt_ids + turn.ids + chat.bridge(turn.ids[-1], turn.replies, is_chat)
 
     def pixels(self, row: int) -> dict[str, Tensor]:
         """A row's pixel values and grid. Its whole group gets these very tensors, up to the update."""

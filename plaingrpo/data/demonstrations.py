@@ -19,7 +19,7 @@ from plaingrpo.console import count, excerpt, say
 from plaingrpo.data.columns import ANSWERS, CHATS, REPLIES, lookup, template_fields
 from plaingrpo.data.data import Problem, fingerprint_of
 from plaingrpo.data.held_out import HeldOut, say_left_out
-from plaingrpo.data.loader import SHOWN, Loader
+from plaingrpo.data.loader import SHOWN, Loader, check_ids
 from plaingrpo.data.migration import THIRD_READING
 from plaingrpo.data.replies import Conversation, Piece, plain_reply
 from plaingrpo.data.row_reader import Contents, RowReader, holds_chat, is_chat
@@ -263,12 +263,7 @@ def _tokenised(chat: Chat, pieces: Iterable[Piece], pictures: Sequence[Picture])
         before = text or before
 
     ids = chat.add_bos(ids)
-    vocabulary = chat.sizes.vocab_size
-    context = chat.sizes.max_position_embeddings
-    if len(ids) > context:
-        raise UserError(f"its {len(ids)} tokens do not fit the context of {context}")
-    if max(ids) >= vocabulary:
-        raise UserError(f"it has token {max(ids)}, but the model knows only {vocabulary}")
+    check_ids(ids, 0, chat)
     mask_with_bos = (b"\0" + mask)[-len(ids) :]
     return _Example(array("i", ids), bytes(mask_with_bos), pictures[:pictures_shown])
 

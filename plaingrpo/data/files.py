@@ -14,7 +14,6 @@ from typing import Any
 from plaingrpo import UserError
 from plaingrpo.chat.cells import fold
 from plaingrpo.console import excerpt, say
-from plaingrpo.data.paths import suffix_of
 from plaingrpo.data.rows import TOO_DEEP, Row, errors_at, leaves
 
 _Rows = Iterator[tuple[int, Row]]
@@ -34,6 +33,10 @@ _BACKSLASH = r"In JSON, write each backslash as \\."
 _HEADER_WITHIN = 30  # records at the top that may be titles
 _ENOUGH_NAMES = 2  # a record that names a prompt and an answer is as good a header as any below it
 _THOUSANDS_OR_DECIMALS = re.compile(r"\W*[1-9]\d{0,2},\d{3}\D{0,12}")  # perhaps with a sign or a unit
+
+
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def read_rows(path: Path, expected: Collection[str]) -> _Rows:

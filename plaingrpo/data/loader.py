@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 from plaingrpo import UserError
 from plaingrpo.chat.chat import Chat
@@ -23,16 +23,6 @@ from plaingrpo.data.table import Table, read_table, table_in_memory
 _ROWS_AT_ONCE = 1024  # for the tokenizer, which works on them in parallel
 SHOWN = 400  # characters of the first row
 
-Purpose = Literal["train", "eval", "sft"]
-
-
-class Prompted(NamedTuple):
-    """A row, and the text that the model is given for it."""
-
-    contents: Contents
-    pictures: Sequence[Picture]
-    text: str
-
 
 @dataclass
 class Loader:
@@ -43,17 +33,17 @@ class Loader:
     start: Path = field(default_factory=Path.cwd)  # where relative paths begin; a reward may change directory
     reading: int = READING
     stored: dict[str, Any] = field(default_factory=dict)  # a resumed run's inputs, from its config.json
-    columns: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # of each table, by its purpose
+    columns: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # under train, eval or sft
     loaded: list[tuple[Data, RowReader]] = field(default_factory=list)
     omissions: Omissions = field(default_factory=Omissions)
 
-    def file(self, name: str, purpose: Purpose = "train") -> Data:
+    def file(self, name: str, purpose: str = "train") -> Data:
         return self._load(read_table(name, self.start, self.cfg), purpose)
 
-    def dataset(self, name: str, rows: Iterable[Mapping[str, Any]], purpose: Purpose) -> Data:
+    def dataset(self, name: str, rows: Iterable[Mapping[str, Any]], purpose: str) -> Data:
         return self._load(table_in_memory(name, rows, self.start, self.cfg), purpose)
 
-    def reader(self, table: Table, purpose: Purpose, cfg: Config, answers: list[str]) -> RowReader:
+    def reader(self, table: Table, purpose: str, cfg: Config, answers: list[str]) -> RowReader:
         """Settle the table's columns. `answers` are the usual names for the answer, best first."""
         if not table.rows:
             raise UserError(f"{table.name} holds no rows")
@@ -66,16 +56,17 @@ class Loader:
         chosen.append(asdict(columns))
         return RowReader(table, columns, cfg, self.chat.template)
 
-    def prompted(self, reader: RowReader, row: int) -> Prompted:
+    def prompted(self, reader: RowReader, row: int) -> tuple[Contents, Sequence[Picture], str]:
+        """What a row says, its pictures, and the text that the model is given for it."""
         contents = reader.read(reader.table.rows[row])
         pictures = self.chat.pictures(contents.images, reader.table.paths[row].parent)
         text = contents.template.prompt_text(contents.prompt)
         text.encode()  # fails on half of a surrogate pair, which the tokenizer would refuse without a row
         if isinstance(contents.prompt, list):
             self.omissions.check(contents.template, contents.prompt)
-        return Prompted(contents, pictures, self.chat.show_pictures(text, pictures))
+        return contents, pictures, self.chat.show_pictures(text, pictures)
 
-    def _load(self, table: Table, purpose: Purpose) -> Data:
+    def _load(self, table: Table, purpose: str) -> Data:
         reader = self.reader(table, purpose, self.cfg, ANSWERS)
         data = Data(table.name, self.chat, [], table.columns, table.origins)
         rows_cut = 0
@@ -95,7 +86,7 @@ class Loader:
         for row in rows:
             with table.at(row):
                 batch.append(self.prompted(reader, row))
-        encodings = self.chat.tokenizer.encodings([prompted.text for prompted in batch])
+        encodings = self.chat.tokenizer.encodings([text for _, _, text in batch])
         rows_cut = 0
         for row, (contents, pictures, text), encoding in zip(rows, batch, encodings, strict=True):
             with table.at(row):
@@ -105,7 +96,7 @@ class Loader:
                         self.chat.with_template(contents.template), contents.prompt, text, encoding, limit
                     )
                     rows_cut += 1
-                self._check(ids)
+                check_ids(ids, self.cfg.max_completion_length, self.chat)
                 problem = Problem(
                     ids=array("i", ids),
                     prompt=contents.prompt,
@@ -120,19 +111,20 @@ class Loader:
             data.problems.append(problem)
         return rows_cut
 
-    def _check(self, ids: list[int]) -> None:
-        vocabulary = self.chat.sizes.vocab_size
-        context = self.chat.sizes.max_position_embeddings
-        new = self.cfg.max_completion_length
-        if not ids:
-            raise UserError("the prompt has no tokens")
-        if max(ids) >= vocabulary:
-            raise UserError(f"the prompt has token {max(ids)}, but the model knows only {vocabulary}")
-        if len(ids) + new > context:
-            raise UserError(
-                f"{len(ids)} prompt tokens and {new} new ones do not fit the model's context of {context}. "
-                "Set --max_prompt_length, or lower --max_completion_length."
-            )
+
+def check_ids(ids: list[int], to_sample: int, chat: Chat) -> None:
+    """Refuse ids that the model cannot read, or cannot follow with `to_sample` more."""
+    vocabulary = chat.sizes.vocab_size
+    context = chat.sizes.max_position_embeddings
+    if not ids:
+        raise UserError("the prompt has no tokens")
+    if max(ids) >= vocabulary:
+        raise UserError(f"it has token {max(ids)}, but the model knows only {vocabulary}")
+    if len(ids) + to_sample > context:
+        raise UserError(
+            f"with its reply, {len(ids) + to_sample} tokens do not fit the model's context of {context}. "
+            "Shorten the row; for a prompt, set --max_prompt_length or lower --max_completion_length."
+        )
 
 
 def _describe(data: Data, columns: Columns) -> None:

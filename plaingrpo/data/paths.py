@@ -13,6 +13,7 @@ import yaml
 from plaingrpo import UserError
 from plaingrpo.config.options import as_list
 from plaingrpo.console import excerpt
+from plaingrpo.data.files import suffix_of
 from plaingrpo.models.hub import data_files
 
 _SHARDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
@@ -29,10 +30,6 @@ _CARD_HEAD = re.compile(rb"\W*?---\s*\n(.*?)\n---", re.DOTALL)
 
 _T = TypeVar("_T")
 _Fetch = Callable[..., object]  # downloads the files that match these patterns
-
-
-def suffix_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def label_of(name: str, parts: int = 1) -> str:
@@ -147,8 +144,7 @@ def _files_named_after(name: str, folder: Path, split: str) -> list[Path]:
     for shard in _shards(folder):
         words = _splits_in(shard, folder) or ["train"]
         by_split.setdefault(_SAME_SPLIT.get(words[0], words[0]), []).append(shard)
-    if split not in by_split and _SAME_SPLIT.get(split) in by_split:
-        split = _SAME_SPLIT[split]
+    split = split if split in by_split else _SAME_SPLIT.get(split, split)
     return _pick(name, "split", by_split, split) if by_split else []
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections import Counter
-from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -22,12 +21,8 @@ from plaingrpo.data.rows import LARGEST, Row
 from plaingrpo.run_folder.log_files import later_turns
 
 
-@dataclass(repr=False)
 class Replay(Data):
     """Recorded groups. Each has a problem, which holds only the prompt's ids and pictures."""
-
-    groups: list[list[Rollout]] = field(default_factory=list)
-    epoch_size: int = 0  # of the run that it comes from, if its file says
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()

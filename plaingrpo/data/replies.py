@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 from plaingrpo import UserError
 from plaingrpo.chat.messages import Message, Messages, text_of, with_calls_in_text, with_text
-from plaingrpo.chat.template import MARK, Template
+from plaingrpo.chat.template import HELLO, MARK, Template
 from plaingrpo.console import excerpt
 
 _OPEN = "<think>"
 _CLOSE = "</think>"
-_HELLO = {"role": "user", "content": "Hi"}
 _THINK_TAGS = re.compile("</?think>")
 _EMPTY_THOUGHT = re.compile(r"\A\s*<think>\s*</think>\s*")
 _TAG = re.compile(r"<[^\s<>/]+>|\[[^\s\[\]/]+\]")  # one that opens, such as <think> or [THINK]
@@ -100,7 +99,7 @@ class Conversation:
         text = _fitted(begun, _with_thought(message))
         # The template writes the calls and the end of the turn, behind a mark that stands for the text.
         marked = {key: message[key] for key in message.keys() & {"role", "tool_calls"}} | {"content": MARK}
-        ending = template.render([_HELLO, marked], opening=False).partition(MARK)[2]
+        ending = template.render([HELLO, marked], opening=False).partition(MARK)[2]
         if not text.strip() or text.endswith("\n"):
             ending = ending.lstrip("\n")
         return prompt, _read_back(begun, text + ending, message)

@@ -4,7 +4,7 @@ import re
 from typing import Any, NamedTuple
 
 from plaingrpo import UserError
-from plaingrpo.chat.cells import fold, unpacked, without_nulls
+from plaingrpo.chat.cells import fold, list_in, unpacked, without_nulls
 from plaingrpo.chat.messages import Message, Messages, Prompt, clean_messages, place_images, text_of
 from plaingrpo.chat.template import Schemas, Template
 from plaingrpo.config import Config
@@ -70,7 +70,7 @@ class RowReader:
                 f"the prompt ({name}) is missing or empty, or is neither text nor a list of messages"
             )
 
-        images = _as_list(lookup(row, self.columns.images))
+        images = list_in(lookup(row, self.columns.images))
         needs_chat = bool(images or template.tools) or template is not self._template
         asked = [prompt] if isinstance(prompt, str) else []
         if self.columns.prompt is None:  # other files may ask the same question without --prompt_template
@@ -117,7 +117,7 @@ class RowReader:
                 raise UserError(f"{columns.input} can only follow an instruction that is text")
             return f"{prompt}\n\n{more}", answer
         if columns.prompt in CHATS or holds_chat(prompt):
-            prompt = _as_list(prompt)
+            prompt = list_in(prompt)
         return prompt, answer
 
     def _in_context(self, prompt: Prompt, row: Row, needs_chat: bool) -> Prompt:
@@ -141,7 +141,7 @@ class RowReader:
     def _history(self, row: Row) -> Messages:
         """Earlier turns, as messages or as Alpaca's pairs of a question and a reply."""
         messages = []
-        for turn in _as_list(lookup(row, self.columns.history)):
+        for turn in list_in(lookup(row, self.columns.history)):
             if isinstance(turn, dict):
                 messages.append(turn)
             elif isinstance(turn, (list, tuple)) and len(turn) == 2:
@@ -158,22 +158,12 @@ class RowReader:
         tools = lookup(row, self.columns.tools)
         if "{" in str(tools):  # a column of mere names holds no schemas
             tools = without_nulls(tools) if self.table.has_added_nulls else tools
-            template = template.with_tools([_schema(tool) for tool in _as_list(tools)])
+            template = template.with_tools([_schema(tool) for tool in list_in(tools)])
         variables = unpacked(lookup(row, self.columns.variables)) or {}
         if not isinstance(variables, dict):
             raise UserError(f"chat_template_kwargs must be a JSON object, not {excerpt(repr(variables))}")
         variables = without_nulls(variables)
         return template.with_variables(variables) if variables else template
-
-
-def _as_list(cell: Any) -> list[Any]:
-    """The list that a cell holds, perhaps as text. Any other value is a list of one."""
-    value = unpacked(cell)
-    if isinstance(value, list):
-        return value
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        raise UserError(f"{excerpt(value)} must be a list, in JSON or as pandas writes it")
-    return [] if value in (None, "") else [value]
 
 
 def _schema(given: Any) -> dict[str, Any]:

@@ -11,8 +11,8 @@ from plaingrpo.chat.cells import fold
 from plaingrpo.config import Config
 from plaingrpo.console import excerpt
 from plaingrpo.data.columns import ANSWERS, PROMPTS, lower_case_names, names_in
-from plaingrpo.data.files import read_rows
-from plaingrpo.data.paths import find_files, suffix_of
+from plaingrpo.data.files import read_rows, suffix_of
+from plaingrpo.data.paths import find_files
 from plaingrpo.data.rows import Row, errors_at
 from plaingrpo.run_folder.json_values import as_json
 

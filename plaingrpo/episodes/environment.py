@@ -1,6 +1,5 @@
 """--env: the user's function that answers the model's turns."""
 
-import re
 import reprlib
 from copy import deepcopy
 from typing import Any
@@ -10,12 +9,11 @@ from plaingrpo.chat.messages import Messages
 from plaingrpo.collate import Rollout
 from plaingrpo.console import users_code
 from plaingrpo.data.data import Data
+from plaingrpo.data.rows import errors_at
 from plaingrpo.rewards.functions import Function, name_of
 from plaingrpo.rewards.transcripts import FOR_REWARDS, messages_of
 
 LONGEST_REPLY = 1_000_000  # characters that answer one turn; the tokenizer needs hundreds of bytes for each
-
-_HALF_A_PAIR = re.compile("[\ud800-\udfff]")
 
 
 def length_of(messages: Messages) -> int:
@@ -47,8 +45,6 @@ def _as_message(reply: Any, where: str) -> dict[str, Any]:
                 f"{where} returned {reprlib.repr(reply)}. Return text, a role and content dict, a list of "
                 "these, or None."
             )
-        if _HALF_A_PAIR.search(text):
-            raise UserError(
-                f"{where} returned half of a surrogate pair, which is not text: {reprlib.repr(reply)}"
-            )
+        with errors_at(f"{where} returned {reprlib.repr(reply)}"):
+            text.encode()  # fails on half of a surrogate pair, which the tokenizer would refuse
     return deepcopy(dict(message))

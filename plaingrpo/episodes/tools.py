@@ -2,10 +2,8 @@
 
 import inspect
 import json
-from collections import defaultdict
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import dataclass
 from typing import Any
 
 from plaingrpo import UserError
@@ -14,7 +12,7 @@ from plaingrpo.chat.messages import Messages
 from plaingrpo.chat.omissions import Omissions
 from plaingrpo.chat.template import MARK
 from plaingrpo.chat.tool_calls import as_message, as_valid_text, find_calls, parse_call
-from plaingrpo.console import count, excerpt, message_of
+from plaingrpo.console import excerpt, message_of
 from plaingrpo.data.rows import errors_at
 from plaingrpo.episodes.environment import LONGEST_REPLY
 from plaingrpo.episodes.tool_schemas import parameters_of, schema
@@ -23,29 +21,16 @@ from plaingrpo.rewards.functions import Function, name_of
 from plaingrpo.rewards.transcripts import FOR_REWARDS
 from plaingrpo.run_folder.json_values import as_json
 
-_BROKEN_AFTER = 16  # failures in a row of a tool that has worked; fewer may be the model's own mistakes
-_NO_TOOL = ""  # stands for the tool of a call that is malformed, or names none of ours
-
-
-@dataclass
-class _Failures:
-    """Those of one tool, since it last worked."""
-
-    count: int = 0
-    first_error: str = ""
-    is_reported: bool = False
-
 
 class Toolbox:
-    """Runs the model's calls, and keeps count of those that fail."""
+    """Runs the model's calls."""
 
     def __init__(self, functions: Sequence[Function]) -> None:
         self.functions = {name_of(function): function for function in functions}
         if len(self.functions) < len(functions):
             raise UserError("--tools: two tools have the same name, so the model could not tell them apart")
         self.schemas = [schema(function) for function in functions]
-        self._failures: dict[str, _Failures] = defaultdict(_Failures)
-        self._have_worked: set[str] = set()
+        self.first_errors: dict[tuple[str, type], str] = {}  # a sentence, for each tool and kind of error
 
     def check_template(self, chat: Chat) -> None:
         """Write a call and its result through the template, and refuse it if something is lost."""
@@ -76,42 +61,31 @@ class Toolbox:
         failed = []
         length = 0
         for call in find_calls(text, in_thought):
-            message, error = self._answer_call(call[1])
-            self._count(message["name"], error)
+            message, has_failed = self._answer_call(call[1])
             messages.append(message)
-            failed.append(float(bool(error)))
+            failed.append(float(has_failed))
             length += len(message["content"])
             if length > LONGEST_REPLY:  # the episode ends here
                 break
         return messages, failed
 
-    def new_faults(self) -> list[str]:
-        """A sentence for each tool whose every call fails, unless that was said already."""
-        faults = []
-        for name, failures in self._failures.items():
-            if failures.is_reported or (name in self._have_worked and failures.count < _BROKEN_AFTER):
-                continue
-            failures.is_reported = True
-            which = f"every call of the tool {name!r}" if name else "every tool call"
-            since = "since it last worked" if name in self._have_worked else "so far"
-            faults.append(
-                f"{which} has failed {since} ({count(failures.count, 'call')}). "
-                f"The first error: {failures.first_error}"
-            )
-        return faults
-
-    def _answer_call(self, body: str) -> tuple[dict[str, Any], str]:
-        """The tool message, and the error if there is one. The model reads an error, and may try again."""
+    def _answer_call(self, body: str) -> tuple[dict[str, Any], bool]:
+        """The tool message, and whether the call failed. The model reads an error, and may try again."""
         name = ""
         try:
             name, arguments = parse_call(body)
             result = self._run(name, arguments)
-            return _tool_message(name, _as_text(result), result), ""
+            return _tool_message(name, _as_text(result), result), False
         except KeyboardInterrupt:
             raise
         except BaseException as error:  # also sys.exit and a cancelled coroutine
             cause = f"{type(error).__name__}: {message_of(error)}"
-            return _tool_message(name, json.dumps({"error": cause}), {"error": message_of(error)}), cause
+            tool = name if name in self.functions else "no known tool"
+            sentence = (
+                f"a call of {tool} failed, and the model was told: {excerpt(cause[:LONGEST_REPLY], 300)}"
+            )
+            self.first_errors.setdefault((tool, type(error)), sentence)
+            return _tool_message(name, json.dumps({"error": cause}), {"error": message_of(error)}), True
 
     def _run(self, name: str, arguments: dict[str, Any]) -> Any:
         if name not in self.functions:
@@ -122,22 +96,6 @@ class Toolbox:
             raise TypeError(f"{name} has no argument {min(unknown)!r}")
         result = function(**arguments)
         return wait_for([result])[0] if inspect.isawaitable(result) else result
-
-    def _count(self, name: str, error: str) -> None:
-        if name in self.functions:  # so not every call misses the tools
-            self._forget_failures(_NO_TOOL)
-        else:
-            name = _NO_TOOL
-        if not error:
-            self._forget_failures(name)
-        elif name or _NO_TOOL not in self._have_worked:
-            failures = self._failures[name]
-            failures.count += 1
-            failures.first_error = failures.first_error or excerpt(error[:LONGEST_REPLY], 300)
-
-    def _forget_failures(self, name: str) -> None:
-        self._have_worked.add(name)
-        self._failures.pop(name, None)
 
 
 def _as_text(result: Any) -> str:

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from plaingrpo import UserError, out_of_memory
-from plaingrpo.chat.chat import Chat
-from plaingrpo.chat.options import chat_for
+from plaingrpo.chat.chat import Chat, chat_for
 from plaingrpo.chat.source import Source
 from plaingrpo.config import Config
 from plaingrpo.console import excerpt

@@ -5,7 +5,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -14,11 +13,9 @@ from plaingrpo.chat.chat import Chat
 from plaingrpo.chat.source import ADAPTER_CONFIG, Source, read_source
 from plaingrpo.model import Transformer, stored_name
 from plaingrpo.models.lora import plain_name, plain_weights, trained_adapters_in
-from plaingrpo.models.weights import write_config_files
+from plaingrpo.models.weights import empty_model, write_config_files
 from plaingrpo.ranks.ranks import ALONE, Ranks
 from plaingrpo.run_folder import disk, run_file
-
-_CHANGE_NO_LOGIT = ("tie_word_embeddings", "max_position_embeddings", "pad_token_id")
 
 
 def save(model: Transformer, chat: Chat, folder: str | os.PathLike[str]) -> None:
@@ -40,8 +37,7 @@ def save(model: Transformer, chat: Chat, folder: str | os.PathLike[str]) -> None
 
 def check_loads_back(model: Transformer, source: Source) -> None:
     """Refuse a model that differs from the config.json which would be saved with it."""
-    with torch.device("meta"):
-        described = _description(Transformer(source.decoder)) | {"has_vision": source.has_vision}
+    described = _description(empty_model(source))
     actual = _description(model)
     for name in actual | described:
         if actual.get(name) != described.get(name):
@@ -53,10 +49,9 @@ def check_loads_back(model: Transformer, source: Source) -> None:
 
 def _description(model: Transformer) -> dict[str, Any]:
     """The decoder's settings, and the shape of each of its weights."""
-    found = {name: value for name, value in vars(model.config).items() if name not in _CHANGE_NO_LOGIT}
-    found["has_vision"] = model.vision is not None
+    found = dict(vars(model.config))
     for name, p in model.named_parameters(remove_duplicate=False):
-        if ".lora_" not in name and not name.startswith("vision."):
+        if ".lora_" not in name:
             found[plain_name(name)] = list(p.shape)
     return found
 

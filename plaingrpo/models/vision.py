@@ -22,6 +22,7 @@ from plaingrpo.model import sequences
 _DEFAULT_IMAGE_TOKEN = 128257
 _COLOURS = 3
 _PATCHES_AT_ONCE = 4096
+_MISFIT = "the sequences' image tiles do not fit the placeholders in their prompts"
 # A frozen tower's output for each pixel tensor that is still alive: from sampling through the update.
 _ENCODED = WeakTensorKeyDictionary()
 
@@ -96,19 +97,17 @@ class Vision(nn.Module):
         x: Tensor,
         input_ids: Tensor,
         position_ids: Tensor,
-        attention_mask: Tensor | None,
+        attention_mask: Tensor,
         pixel_values: list[Tensor],
         image_grid_thw: list[Tensor],
     ) -> Tensor:
-        """The embeddings x [B, T, C], with each sequence's images in the places of its image tokens."""
-        if attention_mask is None:
-            attention_mask = torch.ones_like(input_ids)
-        tiles = [len(pixels) for pixels in pixel_values]
-        if tiles != [_tiles_in(grid) for grid in image_grid_thw]:
-            raise _misfit()
-        sizes = [count * self.tokens_per_tile for count in tiles]
+        """The embeddings x [B, T, C], with each sequence's images in the places of its image tokens.
+
+        The grids are not needed, since the prompts' own tokens say where each tile lies.
+        """
+        sizes = [len(pixels) * self.tokens_per_tile for pixels in pixel_values]
         places, sources = self._match(input_ids, position_ids, attention_mask, sizes)
-        if not any(tiles):
+        if not any(sizes):
             return x
         features = self._encode([pixels for pixels in pixel_values if len(pixels)])
         embeddings = self._connect(features).index_select(0, input_ids.new_tensor(sources)).type_as(x)
@@ -125,7 +124,7 @@ class Vision(nn.Module):
         live = attention_mask.flatten().nonzero()[:, 0].tolist()
         runs = list(sequences(position_ids.flatten().tolist(), live))
         if sum(not context for context, _ in runs) != len(sizes):
-            raise _misfit()
+            raise UserError(_MISFIT)
         starts = [0, *accumulate(sizes)]
         places = []
         sources = []
@@ -139,7 +138,7 @@ class Vision(nn.Module):
                 places.append(place)
                 sources.append(source)
         if len(set(sources)) != sum(sizes):
-            raise _misfit()
+            raise UserError(_MISFIT)
         return places, sources
 
     def _encode(self, pixel_values: list[Tensor]) -> Tensor:
@@ -165,13 +164,3 @@ class Vision(nn.Module):
         squares = grid.transpose(2, 3).flatten(3)  # [I, side, side, scale × scale × E]
         tokens: Tensor = self.connector.get_submodule("modality_projection.proj")(squares.flatten(0, 2))
         return tokens
-
-
-def _tiles_in(grid: Tensor) -> int:
-    """Of the images in `grid` [images, 3]. One that is cut up has a further tile, which shows it whole."""
-    pieces = [rows * columns for _, rows, columns in grid.tolist()]
-    return sum(count + 1 if count > 1 else count for count in pieces)
-
-
-def _misfit() -> UserError:
-    return UserError("the sequences' image tiles do not fit the placeholders in their prompts")

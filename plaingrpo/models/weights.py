@@ -9,9 +9,20 @@ from torch import Tensor
 
 from plaingrpo.chat.source import Source
 from plaingrpo.fast import twins
-from plaingrpo.model import Transformer, randomize, read_weights, stored_name
+from plaingrpo.model import Transformer, randomize, read_weights, stored_name, write_config
 from plaingrpo.models.vision import Vision
 from plaingrpo.program import refusals
+
+_DTYPE_KEYS = ("dtype", "torch_dtype")  # its new and its old name in config.json
+
+
+def empty_model(source: Source, wants_twins: bool = False) -> Transformer:
+    """The model that config.json describes. Its weights have only their shapes, and so cost no time."""
+    with torch.device("meta"):
+        model = twins.build(source.decoder, wants_twins)
+        if source.has_vision:
+            model.vision = Vision(source.config, model.config.hidden_size)
+    return model
 
 
 def load_model(
@@ -26,10 +37,7 @@ def load_model(
 
     `mapped` leaves the matrices in their file and its dtype, for the caller to bring to the device.
     """
-    with torch.device("meta"):  # so that no time goes into weights that are about to be replaced
-        model = twins.build(source.decoder, wants_twins)
-        if source.has_vision:
-            model.vision = Vision(source.config, model.config.hidden_size)
+    model = empty_model(source, wants_twins)
     mapped = mapped and source.folder is not None
     model.files = {name: content for name, content in source.files.items() if "/" not in name}
     model.to(dtype)
@@ -70,13 +78,8 @@ def save_model(model: Transformer, weights: dict[str, Tensor], source: Source, f
 
 def write_config_files(model: Transformer, source: Source, folder: Path) -> None:
     source.write_all_but_config(folder)
-
-    config = source.config
-    config["tie_word_embeddings"] = model.lm_head.weight is model.embed_tokens.weight
-    dtype = str(model.norm.weight.dtype).removeprefix("torch.")
-    for key in ("dtype", "torch_dtype"):  # its new and its old name
-        config[key] = dtype
-        for section in ("text_config", "vision_config"):
-            if key in config.get(section, {}):
-                config[section][key] = dtype
+    written = write_config(model, source.decoder_settings)
+    config = source.config | {key: written[key] for key in ("tie_word_embeddings", *_DTYPE_KEYS)}
+    for section in (config.get("text_config", {}), config.get("vision_config", {})):
+        section.update({key: written[key] for key in _DTYPE_KEYS if key in section})
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")

@@ -34,7 +34,9 @@ def golds(gold: Any, means_any: bool = False) -> list[str]:
             if gold.get(key) is not None:
                 return golds(gold[key], means_any or key == "answers")
     if isinstance(gold, (dict, bytes)):
-        raise UserError(f"the answer {gold!r:.80} is not text, a number or a list of those")
+        raise UserError(
+            f"the answer {gold!r:.80} is not text, a number or a list of those: see --answer_column"
+        )
     if not isinstance(gold, (list, tuple)):
         text = gold if isinstance(gold, str) else str(gold)  # A Solution stays one.
         return [text] if gold is not None and text.strip() else []

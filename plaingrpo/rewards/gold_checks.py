@@ -1,11 +1,11 @@
 """Before training: can a built-in reward be earned on this data's own answers?"""
 
 import re
-from collections.abc import Callable
 
 from plaingrpo import UserError, rewards
 from plaingrpo.console import excerpt
 from plaingrpo.data.data import Data
+from plaingrpo.data.rows import errors_at
 from plaingrpo.rewards.answers import UNCLEAR_LIST, gold_text, golds
 from plaingrpo.rewards.arguments import JUDGES, gold_of
 from plaingrpo.rewards.functions import Function
@@ -13,11 +13,9 @@ from plaingrpo.rewards.functions import Function
 _WORD = re.compile(r"(?<![\\\w])[^\W\d]{2,} ")
 _WORDS_IN_A_SENTENCE = 6
 _LIST_OF_TEXTS = re.compile(r"""\[ *(['"]).*\1 *\]""")
-_OWN_REWARD = "or use a --reward of your own."
 
 _EUROPEAN_NUMBER = re.compile(r"-?\d+(?:\.\d{3})*(?:,\d+)?")
 _DECIMAL_COMMA = re.compile(r"-?(?:\d+|\d{1,3}(?:\.\d{3})+),(?:\d{1,2}|\d{4,})|-?0,\d+")
-_EITHER_COMMA = re.compile(r"-?[1-9]\d{0,2},\d{3}")  # it may also part thousands
 
 
 def check_golds(function: Function, data: Data, is_all_text: bool) -> None:
@@ -26,14 +24,12 @@ def check_golds(function: Function, data: Data, is_all_text: bool) -> None:
         return
     rows_of: dict[str, list[int]] = {}  # Many rows have the same gold.
     for problem in data:
-        try:
+        with errors_at(f"{data.name}, row {problem.number}"):
             if function is rewards.countdown:
                 rewards.countdown([""], [problem.row.get("nums")], [problem.row.get("target")])
             else:
                 for text in golds(gold_of(problem)):
                     rows_of.setdefault(text, []).append(problem.number)
-        except UserError as error:
-            raise UserError(f"{data.name}, row {problem.number}: {error}. Mend it, {_OWN_REWARD}") from error
     if not rows_of or function is rewards.exact:
         return
 
@@ -41,8 +37,12 @@ def check_golds(function: Function, data: Data, is_all_text: bool) -> None:
         return f"{data.name}, row {rows_of[text][0]}: the answer {excerpt(text)}"
 
     first = next(iter(rows_of))
-    if is_all_text:
-        _refuse_decimal_commas(list(rows_of), about)
+    commas = [text for text in rows_of if _DECIMAL_COMMA.fullmatch(text.strip())]
+    if is_all_text and commas and all(_EUROPEAN_NUMBER.fullmatch(text.strip()) for text in rows_of):
+        raise UserError(
+            f"{about(commas[0])} seems to have a decimal comma. Write decimals with a point, and lists with "
+            "a space after each comma."
+        )
     if is_all_text and all(map(_LIST_OF_TEXTS.fullmatch, rows_of)):
         raise UserError(f"{about(first)} {UNCLEAR_LIST}.")
     if all(function([""], [text], finish_reasons=["stop"]) == [None] for text in rows_of):
@@ -53,7 +53,7 @@ def check_golds(function: Function, data: Data, is_all_text: bool) -> None:
     if sum(len(rows_of[text]) for text in sentences) > sum(map(len, rows_of.values())) / 2:
         raise UserError(
             f"{about(sentences[0])} is a sentence, as most are, and a reply would have to match it word for "
-            f"word. If you mean that, use --reward exact. Otherwise set --answer_column, {_OWN_REWARD}"
+            "word. If you mean that, use --reward exact. Otherwise set --answer_column, or a --reward."
         )
 
 
@@ -64,14 +64,3 @@ def _is_sentence(gold: str) -> bool:
 
 def _has_many_words(text: str) -> bool:
     return len(_WORD.findall(text)) >= _WORDS_IN_A_SENTENCE
-
-
-def _refuse_decimal_commas(golds: list[str], about: Callable[[str], str]) -> None:
-    commas = [gold for gold in golds if _DECIMAL_COMMA.fullmatch(gold.strip())]
-    if not commas or not all(_EUROPEAN_NUMBER.fullmatch(gold.strip()) for gold in golds):
-        return
-    message = f"{about(commas[0])} seems to have a decimal comma."
-    unclear = next(filter(_EITHER_COMMA.fullmatch, golds), None)
-    if unclear:
-        message += f" Then {unclear} is ambiguous: {unclear.replace(',', '.')} or {unclear.replace(',', '')}."
-    raise UserError(f"{message} Write decimals with a point, and lists with a space after each comma.")

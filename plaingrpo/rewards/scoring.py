@@ -30,8 +30,6 @@ from plaingrpo.rewards.awaiting import wait_for
 from plaingrpo.rewards.functions import Function, name_of
 from plaingrpo.variants import main_reward_name, main_score
 
-_OF_THE_REPLY = {"completions", "completion_ids", "solution_str"}  # a reward is all but sure to name one
-
 
 def default_reward(data: Data) -> Function:
     return rewards.countdown if {"nums", "target"} <= set(data.columns) else rewards.answer
@@ -62,7 +60,12 @@ class Scorer:
             offered = _offered(function, data)
             for parameter in named_parameters(function).values():
                 if parameter.default is parameter.empty and fold(parameter.name) not in offered:
-                    raise _cannot_feed(name, function, parameter.name, data)
+                    raise UserError(
+                        f"the reward {name!r} needs {parameter.name!r}, but {data.name} has only "
+                        f"{excerpt(', '.join(data.columns), 200)}. Add that column, set --answer_column, or "
+                        "choose another --reward. Your own function takes TRL's (completions, prompts, "
+                        "**kwargs), or verl's (data_source, solution_str, ground_truth, extra_info)."
+                    )
 
     def check_main_reward(self) -> None:
         cfg = self._cfg
@@ -122,22 +125,6 @@ def _offered(function: Function, data: Data) -> set[str]:
     elif function in JUDGES:  # an empty column of that name is no use to it
         offered.discard("answer")
     return offered
-
-
-def _cannot_feed(name: str, function: Function, parameter: str, data: Data) -> UserError:
-    named = named_parameters(function)
-    columns = excerpt(", ".join(data.columns), 200)
-    if is_verls(function) or not named.keys() & _OF_THE_REPLY:  # it was written for another trainer
-        return UserError(
-            f"the reward {name!r} takes ({', '.join(named)}), and nothing fills {parameter!r}. Give it TRL's "
-            "signature, (completions, prompts, **kwargs), and return a list of numbers; it may also name "
-            f"columns of {data.name} ({columns}). Or give it verl's, ({', '.join(OF_VERL)})."
-        )
-    cure = "Set --answer_column" if fold(parameter) == "answer" else "Add that column"
-    return UserError(
-        f"the reward {name!r} needs {parameter!r}, but {data.name} has only {columns}. "
-        f"{cure}, or choose another --reward."
-    )
 
 
 async def _as_users_code(result: Awaitable[Any], where: str) -> Any:

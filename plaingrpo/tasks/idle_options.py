@@ -32,8 +32,8 @@ def note_idle_options(cfg: Config, chat: Chat, found: dict[str, Any]) -> None:
         ("main_reward", not asks_what_is_right, "without --dynamic_sampling or an evaluation"),
         ("tf32", cfg.device == "cpu" or not torch.cuda.is_available(), "without CUDA"),
         ("fsdp", int(os.getenv("WORLD_SIZE", 1)) - cfg.sampler_ranks < 2, "with one trainer"),
-        ("train_file", found["train_dataset"], "beside train_dataset"),
-        ("eval_file", found["eval_dataset"], "beside eval_dataset"),
+        ("train_file", "train_dataset" in found, "beside train_dataset"),
+        ("eval_file", "eval_dataset" in found, "beside eval_dataset"),
     ]
     for name, option in options.items():
         if option.serves:

@@ -4,11 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from plaingrpo import UserError
-from plaingrpo.chat.chat import Chat
-from plaingrpo.chat.options import under_options
+from plaingrpo.chat.chat import Chat, under_options
 from plaingrpo.config import Config
 from plaingrpo.config.options import as_list
 from plaingrpo.console import say
@@ -33,15 +32,6 @@ from plaingrpo.tasks.task import Functions, Task
 _Rows = Iterable[Mapping[str, Any]] | None
 
 
-class _UsersFunctions(NamedTuple):
-    """In the order, and under the names, of `train`'s arguments."""
-
-    reward: list[Function]
-    tools: list[Function]
-    compute_metrics: Function | None
-    env: Function | None
-
-
 def open_tasks(
     cfg: Config,
     chat: Chat,
@@ -64,10 +54,23 @@ def open_tasks(
     if reading < THIRD_READING and not cfg.chat_template_date:
         chat = chat.with_date(date.fromtimestamp((folder / "config.json").stat().st_mtime))
 
-    finder = Finder()
-    passed = _UsersFunctions(_listed("reward", reward), _listed("tools", tools), compute_metrics, env)
-    users = _with_those_of_options(passed, cfg, finder, has_eval_dataset=eval_dataset is not None)
-    toolbox = Toolbox(users.tools) if users.tools else None
+    reward = _listed("reward", reward)
+    tools = _listed("tools", tools)
+    datasets = {"train_dataset": train_dataset, "eval_dataset": eval_dataset}
+    passed = {"reward": reward, "tools": tools, "compute_metrics": compute_metrics, "env": env}
+    arguments = {name: name for name, rows in datasets.items() if rows is not None}
+    arguments |= {name: _as_python(given) for name, given in passed.items() if given}
+
+    finder = Finder()  # A function that was passed stands in for its option.
+    evaluates = cfg.eval_file or cfg.eval_holdout or cfg.task or eval_dataset is not None
+    if evaluates or not cfg.replay:  # a replay alone runs none of the user's code
+        reward = reward or [finder.find("reward", spec, BUILT_IN) for spec in cfg.reward or []]
+        if cfg.env and not env:
+            env = finder.find("env", cfg.env, built_in.ENVIRONMENTS)
+    if cfg.compute_metrics and not compute_metrics:
+        compute_metrics = finder.find("compute_metrics", cfg.compute_metrics, {})
+    tools = tools or [finder.find("tools", spec, {}) for spec in cfg.tools or []]
+    toolbox = Toolbox(tools) if tools else None
     if toolbox:
         toolbox.check_template(chat)
         chat = chat.with_tools(toolbox.schemas)
@@ -76,17 +79,17 @@ def open_tasks(
     with resuming(folder, reading):
         rows, held, held_out = _read(loader, train_dataset, eval_dataset)
         train = read_replay(start / Path(cfg.replay).expanduser(), loader, held_out) if cfg.replay else rows
-        _check_options(cfg, train, held, users)
+        _check_options(cfg, train, held, compute_metrics)
         demonstrations = read_demonstrations(loader, held_out) if cfg.sft_file else None
         scored = held if cfg.replay or not train else [train, *held]
-        scorer = Scorer((users.reward or [default_reward(scored[0])]) if scored else [], cfg)
+        scorer = Scorer((reward or [default_reward(scored[0])]) if scored else [], cfg)
         for data in scored:
             scorer.check(data)
         scorer.check_main_reward()
         for data, reader in loader.loaded if scored else []:
             for function in scorer.functions.values():
                 check_golds(function, data, reader.table.is_all_text)
-            if not users.env:  # an environment gets the whole row, and may show any of it
+            if not env:  # an environment gets the whole row, and may show any of it
                 check_unread(reader, data.problems, scorer.columns())
         if reading < READING:
             check_digests(stored, train, held, None if demonstrations is None else demonstrations.digest)
@@ -94,15 +97,13 @@ def open_tasks(
     warm_up: Demonstrations | Data | None = demonstrations
     if warm_up is None and chat.source.is_built_in:
         warm_up = rows
-    found = {"eval_file": held, "env": users.env or cfg.env or users.tools, "sft_file": warm_up is not None}
-    found |= {"train_dataset": train_dataset is not None, "eval_dataset": eval_dataset is not None}
-    note_idle_options(cfg, chat, found)
+    found = {"eval_file": held, "env": env or cfg.env or tools, "sft_file": warm_up is not None}
+    note_idle_options(cfg, chat, found | arguments)
 
     has_chats = any(data.has_chats for data in scored)
     chat = chat.with_data(has_chats or (demonstrations is not None and demonstrations.has_chats))
     train = replace(train, chat=chat, reading={"reading": reading, "columns": loader.columns})
-    arguments = _as_python(train_dataset, eval_dataset, passed)
-    functions = Functions(scorer, users.env, toolbox, users.compute_metrics, finder.digests, arguments)
+    functions = Functions(scorer, env, toolbox, compute_metrics, finder.digests, arguments)
     evaluations = [
         Task(chat, cfg, replace(data, chat=chat), functions, label=label, is_for_evaluation=True)
         for data, label in zip(held, _labels(held), strict=True)
@@ -120,34 +121,12 @@ def _listed(name: str, given: Sequence[Function] | Function) -> list[Function]:
     return functions
 
 
-def _with_those_of_options(
-    passed: _UsersFunctions, cfg: Config, finder: Finder, has_eval_dataset: bool
-) -> _UsersFunctions:
-    """A function that was passed stands in for its option."""
-    reward, tools, compute_metrics, env = passed
-    evaluates = cfg.eval_file or cfg.eval_holdout or cfg.task or has_eval_dataset
-    if evaluates or not cfg.replay:  # a replay alone runs none of the user's code
-        reward = reward or [finder.find("reward", spec, BUILT_IN) for spec in cfg.reward or []]
-        if cfg.env and not env:
-            env = finder.find("env", cfg.env, built_in.ENVIRONMENTS)
-    if cfg.compute_metrics and not compute_metrics:
-        compute_metrics = finder.find("compute_metrics", cfg.compute_metrics, {})
-    tools = tools or [finder.find("tools", spec, {}) for spec in cfg.tools or []]
-    return _UsersFunctions(reward, tools, compute_metrics, env)
-
-
-def _as_python(train_dataset: _Rows, eval_dataset: _Rows, passed: _UsersFunctions) -> dict[str, str]:
-    """The arguments as the user would write them again, such as {"reward": "[mine]"}."""
-
-    def spelled(given: Any) -> str:
-        if isinstance(given, list):
-            return f"[{', '.join(map(spelled, given))}]"
-        name = getattr(given, "__name__", "")
-        return name if name.isidentifier() else "..."
-
-    datasets = {"train_dataset": train_dataset, "eval_dataset": eval_dataset}
-    words = {name: name for name, rows in datasets.items() if rows is not None}
-    return words | {name: spelled(given) for name, given in passed._asdict().items() if given}
+def _as_python(given: Any) -> str:
+    """A function or a list of them, as the user would write it again, such as "[mine]"."""
+    if isinstance(given, list):
+        return f"[{', '.join(map(_as_python, given))}]"
+    name = getattr(given, "__name__", "")
+    return name if name.isidentifier() else "..."
 
 
 # ---------------------------------------------------------------------------- the data
@@ -213,17 +192,17 @@ def _labels(held: list[Data]) -> list[str]:
 # ---------------------------------------------------------------------------- checks
 
 
-def _check_options(cfg: Config, train: Data, held: list[Data], users: _UsersFunctions) -> None:
+def _check_options(cfg: Config, train: Data, held: list[Data], compute_metrics: Function | None) -> None:
     if cfg.max_steps and not train:
         raise UserError("there is nothing to train on: give --train_file or --task, or else --max_steps 0")
     for_evaluation = {
         "max_steps 0": not cfg.max_steps and not cfg.sft_file,
-        "compute_metrics": users.compute_metrics,
+        "compute_metrics": compute_metrics,
         "eval_steps": cfg.eval_steps,
         "eval_each_epoch": cfg.eval_each_epoch,
     }
     for name, is_set in for_evaluation.items():
         if is_set and not held:
             raise UserError(f"--{name} is for evaluation, so it needs --eval_file or --eval_holdout")
-    if cfg.batch_eval_metrics and not users.compute_metrics:
+    if cfg.batch_eval_metrics and not compute_metrics:
         raise UserError("--batch_eval_metrics needs --compute_metrics")

@@ -12,12 +12,13 @@ from torch import Tensor
 from plaingrpo import rewards
 from plaingrpo.chat.chat import Chat
 from plaingrpo.chat.messages import Messages
+from plaingrpo.chat.omissions import Omissions
+from plaingrpo.chat.template import after_any_reply
 from plaingrpo.collate import Rollout
 from plaingrpo.config import Config
 from plaingrpo.console import write
 from plaingrpo.data.data import Data
 from plaingrpo.data.demonstrations import Demonstrations
-from plaingrpo.data.replay import Replay
 from plaingrpo.edits import refuse_edits
 from plaingrpo.episodes import environment
 from plaingrpo.episodes.tools import Toolbox
@@ -43,6 +44,7 @@ class Functions:
     compute_metrics: Function | None = None
     digests: dict[str, str] = field(default_factory=dict)  # of the files that they came from
     arguments: dict[str, str] = field(default_factory=dict)  # those given to `train`, each written as Python
+    notes: set[str] = field(default_factory=set)  # those about them that were printed
 
 
 @dataclass(repr=False)  # a repr would hold all of the data
@@ -59,7 +61,7 @@ class Task:
 
     def __post_init__(self) -> None:
         self.stop_ids = self.chat.stop_ids
-        self._notes: set[str] = set()  # those that were given
+        self._omissions = Omissions()
         self._plain = self._as_in_grpo_py()
         self.rows: Sequence[int] = self._plain.rows if self._plain else range(len(self.data))
 
@@ -92,14 +94,12 @@ class Task:
     @property
     def epoch_size(self) -> int:
         """In rows. A replay's file may give that of the run which it comes from."""
-        if isinstance(self.data, Replay) and self.data.epoch_size:
-            return self.data.epoch_size
-        return len(self)
+        return self.data.epoch_size or len(self)
 
     @property
     def recorded_groups(self) -> int:
         """How many groups a replay has. Otherwise 0."""
-        return len(self.data.groups) if isinstance(self.data, Replay) else 0
+        return len(self.data.groups)
 
     @property
     def has_episodes(self) -> bool:
@@ -107,7 +107,6 @@ class Task:
 
     def recorded(self, rows: Sequence[int]) -> list[Rollout]:
         """A replay's groups, with their rewards."""
-        assert isinstance(self.data, Replay)
         return [rollout for row in rows for rollout in self.data.groups[row]]
 
     def demonstrations(self) -> Demonstrations | list[list[dict[str, Any]]]:
@@ -123,7 +122,17 @@ class Task:
 
     def prompt(self, rollout: Rollout) -> list[int]:
         """The ids that a rollout's next turn continues. Sampled ids are never tokenised again."""
-        return list(self._plain.prompt(rollout)) if self._plain else self.data.next_prompt(rollout)
+        if self._plain:
+            return list(self._plain.prompt(rollout))
+        problem = self.data[rollout.row]
+        if not rollout.turns:
+            return list(problem.ids)
+        chat = self.chat.with_template(problem.template or self.chat.template)
+        turn = rollout.turns[-1]
+        is_chat = isinstance(problem.prompt, list)
+        if is_chat:
+            self._omissions.check(chat.template, after_any_reply(turn.replies))
+        return turn.prompt_ids + turn.ids + chat.bridge(turn.ids[-1], turn.replies, is_chat)
 
     def images(self, rows: list[int]) -> dict[str, list[Tensor]]:
         """The image arguments of `sample` and `log_probs` for these rows: none, if they have no images."""
@@ -133,9 +142,6 @@ class Task:
         """Call the reward functions. Returns each one's score for each rollout."""
         if self._plain:
             return [{"exact": self._plain.reward_of(rollout)} for rollout in rollouts]
-        if self.functions.tools:  # a batch of episodes has just ended
-            for fault in self.functions.tools.new_faults():
-                _note(fault)
         state = trainer_state or SimpleNamespace(global_step=0, max_steps=0, epoch=0.0)
         return self.functions.scorer(rollouts, self.data, state)
 
@@ -165,9 +171,7 @@ class Task:
         obstacle = self._obstacle(rollout) if turn.replies else None
         if obstacle:
             turn.replies = []
-            if obstacle not in self._notes:
-                self._notes.add(obstacle)
-                _note(f"an episode ended early, since {obstacle}.")
+            self._note(f"an episode ended early, since {obstacle}.")
         return bool(turn.replies)
 
     def _run_calls(self, rollout: Rollout, tools: Toolbox) -> Messages:
@@ -176,6 +180,8 @@ class Task:
         messages, failed = tools.answer(text, in_thought)
         rollout.metrics[FAILURES] += failed
         rollout.metrics[CALLS][0] += len(messages)
+        for error in tools.first_errors.values():
+            self._note(error)
         return messages
 
     def _obstacle(self, rollout: Rollout) -> str | None:
@@ -187,7 +193,8 @@ class Task:
             return f"another turn would not fit the context of {context}"
         return None
 
-
-def _note(text: str) -> None:
-    """As `warn`, but from any rank: each sees only its own episodes, and rank 0 may sample none."""
-    write(f"Note: {text}", sys.stdout)
+    def _note(self, text: str) -> None:
+        """As `warn`, but once, and from any rank: each sees only its own episodes."""
+        if text not in self.functions.notes:
+            self.functions.notes.add(text)
+            write(f"Note: {text}", sys.stdout)

@@ -71,7 +71,7 @@ def test_checkpoints_that_transformers_saves_train_and_open_again(base, name):
 @pytest.mark.parametrize("name", ["SmolLM2-135M-Instruct", "SmolLM2-360M-Instruct"])
 def test_smollm2(download, name):
     folder, chat = download(name), [{"role": "user", "content": "What is 12 + 345? Café 🙂"}]
-    ids = list(helpers.load_data(folder, write_rows("rows.jsonl", [{"prompt": chat}])).ids[0])
+    ids = list(helpers.load_data(folder, write_rows("rows.jsonl", [{"prompt": chat}]))[0].ids)
     assert (
         ids
         == AutoTokenizer.from_pretrained(folder).apply_chat_template(chat, add_generation_prompt=True)[
@@ -155,7 +155,7 @@ def vision_inputs(folder, sizes, splitting):
     text = processor.apply_chat_template(chat, add_generation_prompt=True)
     inputs = dict(processor(text=text, images=[images], do_image_splitting=splitting, return_tensors="pt"))
     ids = inputs.pop("input_ids")
-    assert ids.tolist() == [list(data.ids[0])]
+    assert ids.tolist() == [list(data[0].ids)]
     close(data.pixels(0)["pixel_values"], inputs["pixel_values"][0], 0)
     return ours, ids, data.images([0]), inputs
 
