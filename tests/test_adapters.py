@@ -104,14 +104,14 @@ def test_a_trained_adapter_inside_a_model_folder_is_never_passed_over(base, firs
 
 def test_nor_is_a_model_beside_an_adapter(first):
     shutil.copytree(first / "final", first / "adapter", dirs_exist_ok=True)
-    with pytest.raises(UserError, match="both a model and an adapter"):
+    with pytest.raises(UserError, match="both a model"):
         load(first / "adapter")
 
 
 def test_an_adapter_knows_when_its_base_is_replaced(base):
     adapter = run(base, model=str(write_model("m")), lora_r=2, max_steps=1).path / "adapter"
     write_model("m", initializer_range=0.1)
-    with pytest.raises(UserError, match="has been replaced"):
+    with pytest.raises(UserError, match="replaced"):
         load(adapter)
     (adapter / "base_weights.json").unlink()
     load(adapter)

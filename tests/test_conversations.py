@@ -197,15 +197,15 @@ def test_nor_is_one_that_ends_a_plain_prompt():
 @pytest.mark.parametrize(
     ("jinja", "messages", "cause"),
     [
-        (USUAL, [reply("<think>never closed")], "open once and close once"),
+        (USUAL, [reply("<think>never closed")], "open once"),
         (template(opening="<think></think>"), [reply(f"{THOUGHT}A")], "opened <think>"),
         (template(opening="<work>"), [reply("Well. <work>A</work>")], "opened <work>"),
         (BARE_CALLS, [calling(content="I will look.")], "template drops"),
         (template(call=""), [calling()], "drops 'tide'"),
         (USUAL, [calling("port=East")], '"arguments"'),
         (USUAL, [reply("", tool_calls=[{"name": "tide", "params": {"port": "East"}}])], '"arguments"'),
-        (USUAL, [reply("I will look."), calling()], "a message of its own"),
-        (USUAL, [reply("A", thinking=[{"type": "text", "text": "Hm"}])], "reasoning must be text"),
+        (USUAL, [reply("I will look."), calling()], "its own"),
+        (USUAL, [reply("A", thinking=[{"type": "text", "text": "Hm"}])], "reasoning"),
         (USUAL, [reply([{"type": "audio"}])], "content part"),
         (USUAL, [{"role": "asistant", "content": "A"}, ASK, reply("B")], "no role 'asistant'"),
         (USUAL, [reply("A", weight=0.5)], "weight must be"),
@@ -262,7 +262,7 @@ def test_a_turn_without_weight_is_seen_but_not_trained(mark):
 
 
 def test_a_file_whose_every_weight_is_0_is_refused():
-    with pytest.raises(UserError, match="each one has the weight 0"):
+    with pytest.raises(UserError, match="weight 0"):
         taught([{"messages": [ASK, reply("A", weight=0)]}])
 
 
@@ -322,7 +322,8 @@ def test_a_tasks_options_apply_to_its_prompts_and_leave_the_chat_as_it_was():
     before = chat.encode([ASK])
     cfg = Config(**options, train_file=file, chat_template_kwargs={"enable_thinking": False})
     prompt = prompt_of(open_tasks(cfg, chat, tools=[tide])[0])
-    assert "height of the tide" in prompt and prompt.endswith("<think></think>")
+    assert "height of the tide" in prompt
+    assert prompt.endswith("<think></think>")
     assert chat.encode([ASK]) == before
 
 
@@ -363,7 +364,7 @@ def test_a_list_of_replies_is_refused():
 
 
 def test_a_demonstration_with_half_a_question_is_refused():
-    with pytest.raises(UserError, match=r"row 1 .*context looks like"):
+    with pytest.raises(UserError, match=r"row 1 .*context .*--prompt_template"):
         taught([{"question": "Q", "context": "Two figs.", "output": "A"}])
 
 

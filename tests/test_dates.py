@@ -41,7 +41,8 @@ def test_the_date_stays_with_the_run_and_does_not_choose_the_held_out_rows(dated
     today(6)
     run({"output_dir": "out", "resume": True, "max_steps": 4}).assert_identical(whole)
     later = run(dated, max_steps=0)
-    assert later.rollouts[0]["prompt"].startswith("06 ") and held_out(later) == held_out(whole)
+    assert later.rollouts[0]["prompt"].startswith("06 ")
+    assert held_out(later) == held_out(whole)
 
 
 def test_a_run_that_stored_no_date_keeps_its_prompts_and_its_held_out_rows(dated, today, monkeypatch):

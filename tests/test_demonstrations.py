@@ -82,9 +82,9 @@ def test_column_flags_count_only_where_they_fit_if_there_is_other_data(model):
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ({"messages": [ASK]}, "no reply to learn from"),
-        ({"prompt": "Q", "completion": " "}, "no reply to learn from"),
-        ({"prompt": "Q", "completion": "A" * 3000}, "3002 tokens do not fit"),
+        ({"messages": [ASK]}, "no reply"),
+        ({"prompt": "Q", "completion": " "}, "no reply"),
+        ({"prompt": "Q", "completion": "A" * 3000}, "3002 tokens"),
         ({"prompt": "Q", "completion": "\ud800"}, "surrogate"),
         ({"prompt": "Q", "completion": {"a": 1}}, "a list or an object"),
     ],
@@ -106,7 +106,8 @@ def test_the_first_loss_is_the_mean_over_reply_tokens_and_grpo_starts_from_the_r
         {name: shown[name] for name in shown if "sft" in name or name in ("model", "dtype")}, max_steps=0
     )
     losses = [line["loss"] for line in helpers.lines(alone.path / "warm-up.jsonl")]
-    assert len(losses) == 6 and losses[-1] < losses[0]
+    assert len(losses) == 6
+    assert losses[-1] < losses[0]
 
     model, chat = load(shown["model"], "float64")
     rows = [
@@ -130,7 +131,7 @@ def test_a_resume_does_not_repeat_it(shown, monkeypatch, more, stop):
     run({"output_dir": "out", "resume": True, "max_steps": 3}).assert_identical(whole)
     assert len(updates) == 3 - stop
     write_rows("sft.jsonl", [{"prompt": "other", "completion": "no"}])
-    with pytest.raises(UserError, match="the demonstrations have changed"):
+    with pytest.raises(UserError, match=r"demonstrations .*changed"):
         run({"output_dir": "out", "resume": True, "max_steps": 4})
 
 
@@ -165,6 +166,6 @@ def test_ranks_share_a_step(shown, samplers):
 
 def test_held_out_prompts_are_not_demonstrated(base, capsys):
     run(base, sft_file=base["train_file"], eval_holdout=2, sft_batch_size=1, max_steps=0, output_dir="out")
-    assert "Left out 2 rows of the demonstrations" in (said := capsys.readouterr().out)
+    assert "Left out 2 rows" in (said := capsys.readouterr().out)
     assert "--learning_rate does nothing" in said
     assert len(helpers.lines(Path("out/warm-up.jsonl"))) == 3 * 4

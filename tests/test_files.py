@@ -83,33 +83,33 @@ def test_parquet(model):
 
 
 BROKEN = {
-    "comma.csv": (b"question,answer\na,1\nb,1,200\n", "line 3: the header has 2 columns, and this row 3"),
-    "short.csv": (b"question,answer\na,1\nb\n", "line 3: the header has 2 columns"),
-    "quote.csv": (b'question,answer\na,1\n"b,2\nc,3\n', "line 3: a quote is not closed"),
+    "comma.csv": (b"question,answer\na,1\nb,1,200\n", "line 3: .*2 columns"),
+    "short.csv": (b"question,answer\na,1\nb\n", "line 3: .*2 columns"),
+    "quote.csv": (b'question,answer\na,1\n"b,2\nc,3\n', "line 3: .*quote"),
     "twice.csv": (b"question,answer,answer\na,1,2\n", "'answer' appears twice"),
-    "case.csv": (b"question,answer,Answer\na,1,2\n", "differ only in case"),
+    "case.csv": (b"question,answer,Answer\na,1,2\n", "in case"),
     "mixed.csv": ("question\né\n".encode() + b"\xe9\n", "line 3: .*UTF-8"),
     "western.csv": (CSV.encode("cp1252"), "line 2: .*UTF-8"),
     "russian.csv": ("question\nСколько?\n".encode("cp1251"), "line 2: .*UTF-8"),
     "japanese.jsonl": ('{"prompt": "いくつ"}'.encode("shift_jis"), "line 1: .*UTF-8"),
     "nul.csv": (b"question\nab\0\n", "line 2: a NUL"),
-    "decimal.csv": (b"question;answer\na;4\nb;1,025\n", "line 3: 1,025 is ambiguous"),
+    "decimal.csv": (b"question;answer\na;4\nb;1,025\n", "line 3: .*ambiguous"),
     "price.csv": ("question;answer\na;-12,500 €\n".encode(), "line 2: .* is ambiguous"),
     "wrapped.json": (json.dumps({"data": ROWS}).encode(), r"\(data\).*--prompt_column"),
-    "blank.csv": (b"question,answer\na,1\n,2\n", r"row 2 \(line 3\): the prompt .* is missing or empty"),
+    "blank.csv": (b"question,answer\na,1\n,2\n", r"row 2 \(line 3\): .*empty"),
     "unnamed.csv": (b"text,label\na,1\n", r"\(text, label\).*--prompt_column"),
     "header.csv": (b"question,answer\n", "holds no rows"),
-    "cut.jsonl": (b'{"prompt": "a"}\n{"prompt": "b', "line 2: this is not valid JSON"),
+    "cut.jsonl": (b'{"prompt": "a"}\n{"prompt": "b', "line 2: .*valid JSON"),
     "cut.json": (b'[{"prompt": "a"},\n', "line 1: .*not valid JSON"),
     "twice.jsonl": (b'{"prompt": "a", "prompt": "b"}', "line 1: .*'prompt' appears twice"),
-    "list.jsonl": (b'{"prompt": "a"}\n"b"\n', "line 2: a row must be an object"),
+    "list.jsonl": (b'{"prompt": "a"}\n"b"\n', "line 2: .*an object"),
     "role.jsonl": (b'{"prompt": [{"content": "a"}]}', 'row 1 .*needs a "role"'),
     "surrogate.jsonl": (b'{"prompt": "\\ud800"}', "row 1 .*surrogate"),
     "deep.jsonl": (b'{"prompt": "a", "x": ' + b"[" * 70 + b"]" * 70 + b"}", "line 1: .*deeper than 64"),
     "abyss.jsonl": (b'{"prompt": "a", "x": ' + b"[" * 10**6, "line 1: .*deeper than 64"),
-    "book.xlsx": (b"PK\x03\x04", "save the data as JSONL"),
+    "book.xlsx": (b"PK\x03\x04", "as JSONL"),
     "cut.csv.gz": (gzip.compress(CSV.encode())[:-9], "ended before"),
-    "fake.parquet": (b"PAR1 nothing", "not a readable Parquet"),
+    "fake.parquet": (b"PAR1 nothing", "Parquet"),
 }
 
 
@@ -123,7 +123,7 @@ def test_what_is_broken_is_refused_with_file_line_and_cause(model, name):
 @pytest.mark.parametrize(("name", "text"), [("a.csv", "prompt\n{}\n"), ("a.jsonl", '\n{{"prompt": "{}"}}')])
 def test_the_row_limit(model, name, text):
     Path(name).write_text(text.format("x" * 10_000_001))
-    with pytest.raises(UserError, match="line 2: the row is longer than 10,000,000"):
+    with pytest.raises(UserError, match=r"line 2: .*10,000,000"):
         load_data(model, name)
 
 

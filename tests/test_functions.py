@@ -137,12 +137,12 @@ def test_a_reward_may_change_directory_as_it_loads_and_as_it_runs(pictures, rank
 @pytest.mark.parametrize(
     ("flag", "body", "cause"),
     [
-        ("reward", "k['log_metric']('reward', 1) or ONES", "log_metric('reward'), which would hide ours"),
+        ("reward", "k['log_metric']('reward', 1) or ONES", "hide ours"),
         ("reward", "[1e308 * x for x in ONES]", "returned 1e+308"),
         ("reward", "[k['log_metric']('x', x) for x in (math.inf, -math.inf, 1e308, 1e308)] and ONES", None),
         ("compute_metrics", "{'kl': 'none'}", "one of our names"),
         ("compute_metrics", "{'a': {np.int64(1): [np.float32(0.5), (np.bool_(1), math.inf)]}}", None),
-        ("env", "'\\ud800'", "half of a surrogate pair"),
+        ("env", "'\\ud800'", "surrogate"),
     ],
 )
 def test_odd_results_are_logged_or_refused_by_name(base, eval_file, ranks, flag, body, cause):

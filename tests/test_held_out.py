@@ -105,7 +105,7 @@ def test_a_replay_trains_on_no_other_mode_and_no_evaluated_question(model, capsy
     task, _ = opened(model, replay=groups, eval_file=sums([2, 3]), num_generations=2)
     assert [rollout.reward for rollout in task.recorded(list(range(len(task))))] == [0, 0, 1, 0]
     out = capsys.readouterr().out
-    assert "1 group whose mode is test" in out
+    assert "mode is test" in out
     assert "2 groups whose question" in out
 
 

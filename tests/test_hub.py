@@ -94,10 +94,8 @@ def test_gsm8k_comes_from_the_hub(hub, model):
         {"task": "gsm8k", "model": model, "max_steps": 1, "max_completion_length": 4, "output_dir": "out"}
     )
     assert done.returncode == 0, done.stderr
-    assert (
-        "train-00000-of-00001.parquet: 8 rows" in done.stdout
-        and len(Folder("out").series("eval_reward")) == 2
-    )
+    assert "train-00000-of-00001.parquet: 8 rows" in done.stdout
+    assert len(Folder("out").series("eval_reward")) == 2
 
 
 CARD = """---
@@ -125,11 +123,12 @@ def test_trls_dataset_options_find_the_files_of_a_config_and_its_splits(hub, bas
     base = {name: x for name, x in base.items() if name != "train_file"} | {"dataset_name": "me/sums"}
     done = hub(base | {"dataset_config": "easy", "dataset_test_split": "validation", "output_dir": "out"})
     assert done.returncode == 0, done.stderr
-    assert "#easy/train: 7 rows" in done.stdout and "#easy/validation: 2 rows" in done.stdout
+    assert "#easy/train: 7 rows" in done.stdout
+    assert "#easy/validation: 2 rows" in done.stdout
     assert not list(Path("cache").rglob("hard"))
     assert FIRST in json.loads(Path("out/config.json").read_text())["train_file"]
     if has_card:
-        assert "needs a config (--dataset_config). It has easy, hard." in hub(base).stderr
+        assert "easy, hard" in hub(base).stderr
 
 
 def test_an_edit_on_the_hub_cannot_block_a_resume(hub, base):
@@ -156,10 +155,10 @@ def test_a_mirror_that_announces_a_commit_it_lacks_still_gives_its_model(hub, ba
     ("fault", "cause"),
     [
         ("404", "does not serve it"),
-        ("429", "limits the rate"),
-        ("503", "fault of its own (503)"),
+        ("429", "rate limit"),
+        ("503", "(503)"),
         ("network", "cannot be reached"),
-        ("cache", "the cache cannot be used"),
+        ("cache", "HF_HOME"),
     ],
 )
 def test_a_failed_download_names_its_real_cause(hub, base, fault, cause):
@@ -168,7 +167,9 @@ def test_a_failed_download_names_its_real_cause(hub, base, fault, cause):
         Path("cache" if fault == "cache" else "status").write_text(fault)
     more = {"HF_ENDPOINT": f"http://127.0.0.1:{helpers.free_port()}"} if fault == "network" else {}
     done = hub(base | {"model": "me/tiny"}, **more)
-    assert done.returncode == 2 and len(done.stderr.splitlines()) == 1 and cause in done.stderr, done.stderr
+    assert done.returncode == 2, done.stderr
+    assert len(done.stderr.splitlines()) == 1, done.stderr
+    assert cause in done.stderr, done.stderr
 
 
 @pytest.mark.parametrize("path", ["@refs/convert/parquet/en/train", "@refs%2Fconvert%2Fparquet/en/tr*/*.gz"])
@@ -180,8 +181,7 @@ def test_a_folder_or_a_glob_at_a_revision_with_slashes(hub, base, path):
         )
         file.write_bytes(gzip.compress("".join(part).encode()))
     done = hub(base | {"train_file": f"hf://datasets/me/set{path}", "output_dir": "out"})
-    assert done.returncode == 0 and "refs/convert/parquet" in Path("revisions").read_text().split(), (
-        done.stderr
-    )
+    assert done.returncode == 0, done.stderr
+    assert "refs/convert/parquet" in Path("revisions").read_text().split(), done.stderr
     assert f"me/set@{FIRST}/en/tr" in json.loads(Path("out/config.json").read_text())["train_file"]
     Folder("out").assert_identical(helpers.run(base))

@@ -32,12 +32,14 @@ def test_mixed_rows_train_alike_in_any_split(pictures, options):
     whole = run(pictures, per_device_train_batch_size=16)
     split = run(pictures, per_device_train_batch_size=1, gradient_accumulation_steps=16, sampler_batch_size=3)
     split.assert_equal_up_to_rounding(whole)
-    assert max(whole.series(SAMPLER_GAP)) < 1e-10 and whole.series("kl")[0] == 0
+    assert max(whole.series(SAMPLER_GAP)) < 1e-10
+    assert whole.series("kl")[0] == 0
     start = load_file(Path(pictures["model"], "model.safetensors"))
     moved = {
         name.split(".")[1] for name, x in whole.weights.items() if not torch.equal(x, start[name].double())
     }
-    assert "connector" in moved and ("vision_model" in moved) == bool(options)
+    assert "connector" in moved
+    assert ("vision_model" in moved) == bool(options)
 
 
 def test_each_row_is_sampled_with_its_own_images(pictures, vlm):
@@ -144,7 +146,8 @@ def test_truncation_never_cuts_image_tokens(vlm):
     whole = list(load(vlm, rows, image_splitting=True)[1][0].ids)
     cut = list(load(vlm, rows, image_splitting=True, max_prompt_length=len(whole) - 5)[1][0].ids)
     first = whole.index(helpers.tokenizer().token_to_id("1"))
-    assert cut == whole[:first] + whole[first + 5 :] and cut.count(IMAGE) == 20
+    assert cut == whole[:first] + whole[first + 5 :]
+    assert cut.count(IMAGE) == 20
     with pytest.raises(UserError, match="image tokens"):
         load(vlm, rows, image_splitting=True, max_prompt_length=20)
 

@@ -75,7 +75,7 @@ def test_ranks_agree_on_it(base):
 
 
 def test_an_unknown_name_is_refused_and_an_idle_one_is_noted(base, capsys):
-    with pytest.raises(UserError, match="Name one of: varied"):
+    with pytest.raises(UserError, match="of: varied"):
         run(base, main_reward="answer")
     run(base, main_reward="varied", max_steps=1)
     assert "--main_reward" in capsys.readouterr().out

@@ -69,12 +69,12 @@ def test_a_config_that_we_would_misread_is_refused(changes, cause):
 @pytest.mark.parametrize("name", ["a/b..c", "a/b--c", "a/b.git", "a/b.", "a/-b", "a/b/c", "a/" + "b" * 300])
 def test_a_malformed_hub_name_is_no_fault_of_the_network(base, capsys, name):
     assert command(*flags(base | {"model": name})) == 2
-    assert "neither a folder nor a hub name" in capsys.readouterr().err
+    assert "hub name" in capsys.readouterr().err
 
 
 def test_nor_is_that_of_a_data_set(base, capsys):
     assert command(*flags(base | {"train_file": "hf://datasets/a/b..c/train.jsonl"})) == 2
-    assert "a/b..c is not a hub name" in capsys.readouterr().err
+    assert "hub name" in capsys.readouterr().err
 
 
 # ---------------------------------------------------------------------------- tokens

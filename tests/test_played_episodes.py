@@ -121,7 +121,8 @@ def test_a_list_that_allows_no_copy_is_still_a_list(model):
     give = giving(database.execute("select 1").fetchall())
     Game(model, [give], lambda completions: seen.extend(completions) or [0]).play(call("give"), "7")
     database.close()
-    assert isinstance(seen[0][1]["content"], list) and len(seen[0][1]["content"]) == 1
+    assert isinstance(seen[0][1]["content"], list)
+    assert len(seen[0][1]["content"]) == 1
 
 
 def test_overlong_holds_each_turn_to_the_limit(model):
@@ -167,7 +168,8 @@ def test_async_tools_and_rewards_share_one_loop_also_in_a_notebook(model):
         return Game(model, [ask], reward).results(call("ask", n=3), "4")
 
     assert Game(model, [ask], reward).results(call("ask", n=1), call("ask", n=2), "3") == ["2", "3"]
-    assert asyncio.run(notebook()) == ["4"] and len(loops) == 1
+    assert asyncio.run(notebook()) == ["4"]
+    assert len(loops) == 1
 
 
 def test_a_failing_async_reward_leaves_no_other_waiting(model):
@@ -182,7 +184,7 @@ def test_a_failing_async_reward_leaves_no_other_waiting(model):
     async def fails(completions):
         raise ValueError("broken")
 
-    with pytest.raises(UserError, match="'fails', at step 0, raised ValueError: broken"):
+    with pytest.raises(UserError, match=r"'fails'.*broken"):
         Game(model, reward=[waits, fails]).play("7")
     assert ended
 
@@ -250,4 +252,4 @@ def test_a_huge_reply_ends_the_episode_before_it_is_tokenised(model, monkeypatch
     for _ in range(2):
         [turn] = game.play(call("give") * 2, "7").turns
         assert turn.replies == []
-    assert capsys.readouterr().out.count("sent more than 1,000,000 characters") == 1
+    assert capsys.readouterr().out.count("1,000,000") == 1

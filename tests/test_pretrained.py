@@ -87,7 +87,8 @@ def test_pickles_and_damaged_weights_are_refused():
 def test_a_tied_head_is_one_parameter_and_stays_tied(base):
     done = run(base, model=write_model("m", tie_word_embeddings=True))
     reopened = open_model(done.path / "final")
-    assert "lm_head.weight" not in done.weights and reopened.lm_head.weight is reopened.embed_tokens.weight
+    assert "lm_head.weight" not in done.weights
+    assert reopened.lm_head.weight is reopened.embed_tokens.weight
 
 
 def test_final_lists_every_stop_id_that_training_used(base):
@@ -104,7 +105,8 @@ def test_lora_trains_only_its_adapter_and_merges_it(base, model):
         load_file(done.path / "adapter/adapter_model.safetensors"),
         load_file(model / "model.safetensors"),
     )
-    assert len(adapter) == 2 * 2 * 2 and all(x.any() for x in adapter.values())
+    assert len(adapter) == 2 * 2 * 2
+    assert all(x.any() for x in adapter.values())
     for name, merged in done.weights.items():
         A, B = (adapter.get(f"base_model.model.{name[:-7]}.lora_{x}.weight") for x in "AB")
         close(merged, start[name].double() + (0 if A is None else 3 * B @ A))

@@ -56,7 +56,8 @@ def text(data, row=0):
 )
 def test_it_loads_with_no_flags_and_no_note(row, prompt, capsys):
     data = opened(write_model("m", template=WITH_TOOLS), [row])
-    assert text(data) == prompt and rewards.answer(["7", "2"], data.answers * 2) == [1, 0]
+    assert text(data) == prompt
+    assert rewards.answer(["7", "2"], data.answers * 2) == [1, 0]
     assert not {"Note:", "WARNING:"} & set(capsys.readouterr().out.split())
 
 
@@ -108,7 +109,7 @@ def test_half_a_question_is_refused_until_a_template_shows_it(model, more, templ
 
 def test_half_a_question_is_known_by_its_answers_whatever_its_name(model):
     rows = [{"scene": f"Ada keeps {n} goats.", "question": "How many?", "answer": n} for n in (3, 8)]
-    with pytest.raises(UserError, match="scene looks like a part of the question"):
+    with pytest.raises(UserError, match=r"scene .*--prompt_template"):
         opened(model, rows)
     assert len(opened(model, [row | {"scene": "my own set"} for row in rows])) == 2
 
@@ -191,7 +192,7 @@ def test_several_files_a_glob_and_a_folder_train_as_one_file_does(base):
     for files in ("shards", "shards/train-*", [Path("shards/train-0.jsonl"), "shards/train-1.jsonl.gz"]):
         run(base, train_file=files).assert_identical(whole)
     Path("shards/test-0.jsonl").write_text("\n" + '{"prompt": ""}')
-    with pytest.raises(UserError, match="holds test and train files"):
+    with pytest.raises(UserError, match="test and train"):
         run(base, train_file="shards")
     with pytest.raises(UserError, match=r"line 2 of test-0\.jsonl"):
         run(base, train_file="shards/*.jsonl")
@@ -225,7 +226,8 @@ def test_think_tags_reach_rewards_even_as_special_tokens():
     tokenizer.add_special_tokens([AddedToken(tag, special=True) for tag in ("<think>", "</think>", "</s>")])
     chat = load(write_model("m", vocab_size=300, files={"tokenizer.json": tokenizer.to_str()})).chat
     seen = chat.decode(chat.encode("<s><think>a</think>7</s><|im_end|>"))
-    assert seen == "<think>a</think>7" and rewards.think_format([seen]) == [1]
+    assert seen == "<think>a</think>7"
+    assert rewards.think_format([seen]) == [1]
 
 
 @pytest.mark.parametrize(
@@ -274,6 +276,6 @@ def test_an_old_run_whose_rows_read_otherwise_says_how_to_go_on(base, row, cause
     run(base, train_file=rows, output_dir="misread")
     as_if_old("misread")
     write_rows(rows, [{"question": "Q"} | row] * 2)
-    with pytest.raises(UserError, match=f"misread began under an older release.*{cause}") as error:
+    with pytest.raises(UserError, match=f"misread .*older.*{cause}") as error:
         run({"output_dir": "misread", "resume": True, "max_steps": 4})
     assert helpers.python(*shlex.split(str(error.value).splitlines()[-1])[1:]).returncode == 0

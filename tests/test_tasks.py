@@ -12,24 +12,18 @@ def test_held_out_prompts_never_occur_in_training(task):
         {(row.get("prompt"), row.get("question"), row.get("image")) for row in rows}
         for rows in built_in.task_of(grpo.Config(task=task)).rows()
     )
-    assert len(held) >= 100 and not train & held
+    assert len(held) >= 100
+    assert not train & held
 
 
 @pytest.mark.slow
 def test_sort(capsys):
     before, after = run({"task": "sort", "eval_steps": 1000}).series("eval_reward")
-    assert before <= 0.5 and after >= 0.95
+    assert before <= 0.5
+    assert after >= 0.95
     out = capsys.readouterr().out
-    assert all(
-        words in out
-        for words in (
-            "    before  ",
-            "Warm-up: 250 supervised",
-            "GRPO: 250 updates",
-            "greedy",
-            "--learning_rate 0.0005",
-        )
-    )
+    for words in ("    before  ", "250 supervised", "250 updates", "greedy", "--learning_rate 0.0005"):
+        assert words in out
 
 
 @pytest.mark.slow

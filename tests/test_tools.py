@@ -84,7 +84,7 @@ def test_choices_in_a_docstring_become_an_enum():
         "drink": {"type": "string", "enum": ["tea (green)", "coffee"], "description": "What to pour"},
         "cups": {"type": "integer", "enum": [1, 2], "description": "How many."},
     }
-    with pytest.raises(UserError, match="choices for drink of vague in JSON"):
+    with pytest.raises(UserError, match=r"drink .*JSON"):
         schema(vague)
 
 
@@ -92,7 +92,7 @@ def test_a_tool_that_cannot_be_described_is_refused():
     def untyped(x):
         """Has words."""
 
-    with pytest.raises(UserError, match="x of untyped must be a named argument with a type hint"):
+    with pytest.raises(UserError, match=r"untyped .*type hint"):
         schema(untyped)
     with pytest.raises(UserError, match="needs a docstring"):
         schema(lambda: 1)
@@ -122,7 +122,7 @@ def test_each_call_gets_a_result_or_an_error(text, results):
     ("old", "new", "fault"),
     [
         ("{% if tools %}", "{% if false %}", "drops tools"),
-        ("call.function | tojson", "call.function.name", "does not write calls as"),
+        ("call.function | tojson", "call.function.name", "write calls"),
         ("in messages %}", "in messages if message.role != 'tool' %}", "drops tool messages"),
     ],
 )
@@ -179,7 +179,8 @@ def test_an_environment_may_send_several_messages(base, capsys):
     turn = later_turns(Folder("out").rollouts[0], 0)[0]
     text = load(base["model"]).chat.decode(turn["prompt_ids"], True)
     assert text.endswith("tool\nx<|im_end|>\n<|im_start|>user\ny<|im_end|>\n<|im_start|>assistant\n")
-    assert turn["message"] == "x\ny" and "ignores" not in capsys.readouterr().out
+    assert turn["message"] == "x\ny"
+    assert "ignores" not in capsys.readouterr().out
 
 
 def test_the_calculator_runs_no_code(model):

@@ -97,13 +97,10 @@ def _clean_message(given: Any) -> Message:
     content = message.get("content", "")
     calls = list_in(message.pop("tool_calls", "")) + list_in(message.pop("function_call", ""))
     thoughts = [message[key] for key in REASONING_KEYS if message.get(key)]
-    if role == "function_call":  # ShareGPT's turn of calls, which may begin with a thought
+    if role == "function_call":  # ShareGPT's turn of calls
         role = "assistant"
-        thought, closing, written = (
-            content.rpartition("</think>") if isinstance(content, str) else ("", "", content)
-        )
-        content = thought + closing
-        calls += list_in(written)
+        calls += list_in(content)
+        content = ""
     elif isinstance(content, list) and (role != "tool" or all(map(_kind_of, content))):
         content = _proper_parts(content, thoughts, calls)
     elif not isinstance(content, str):  # a tool's result may be any value

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import unquote
 
 import yaml
@@ -28,7 +28,6 @@ _SAME_SPLIT = {"valid": "validation", "val": "validation", "dev": "validation", 
 _CONFIG_AND_SPLIT = re.compile(r"#(?P<config>[^#/]*)/(?P<split>[^#/]+)$")
 _CARD_HEAD = re.compile(rb"\W*?---\s*\n(.*?)\n---", re.DOTALL)
 
-_T = TypeVar("_T")
 _Fetch = Callable[..., object]  # downloads the files that match these patterns
 
 
@@ -145,7 +144,7 @@ def _files_named_after(name: str, folder: Path, split: str) -> list[Path]:
         words = _splits_in(shard, folder) or ["train"]
         by_split.setdefault(_SAME_SPLIT.get(words[0], words[0]), []).append(shard)
     split = split if split in by_split else _SAME_SPLIT.get(split, split)
-    return _pick(name, "split", by_split, split) if by_split else []
+    return list(_pick(name, "split", by_split, split)) if by_split else []
 
 
 def _configs_in_card(name: str, card: Path) -> dict[str, Any]:
@@ -161,7 +160,7 @@ def _configs_in_card(name: str, card: Path) -> dict[str, Any]:
         ) from error
 
 
-def _pick(name: str, kind: str, choices: dict[str, _T], key: str) -> _T:
+def _pick(name: str, kind: str, choices: dict[str, Any], key: str) -> Any:
     if key not in choices:
         fault = f"has no {kind} {key!r}" if key else f"needs a {kind} (--dataset_{kind})"
         listing = excerpt(", ".join(map(str, choices)), 300)

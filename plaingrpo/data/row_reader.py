@@ -170,10 +170,8 @@ def _schema(given: Any) -> dict[str, Any]:
     """A tool in the form that --tools gives the template: {"type": "function", "function": {"name": ...}}."""
     tool = unpacked(given)
     function = unpacked(tool.get("function") or tool) if isinstance(tool, dict) else None
-    if not isinstance(function, dict) or not function.keys() & {"name", "type"}:
+    if not isinstance(function, dict) or not function.get("name"):
         raise UserError(f'a tool needs a "name" and "parameters", but one is {excerpt(repr(given))}')
-    if not function.get("name"):  # a tool that the model has built in
-        return function
     if "parameters" in function:
         function = function | {"parameters": unpacked(function["parameters"])}
     function = without_nulls(function, but_for=("default", "const"))  # nowhere else can a schema hold null

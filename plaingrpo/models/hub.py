@@ -159,10 +159,8 @@ def _reason(error: BaseException | None) -> str:
         return "it is not cached, and the hub cannot be reached. Check the network, or give a path"
     response = getattr(error, "response", None)
     status = getattr(response, "status_code", 0)
-    if status == 429:
-        return "the hub limits the rate of requests (429). Wait a little; logging in raises the limit"
-    if status >= 500:
-        return f"the hub has a fault of its own ({status}). Try again later"
+    if status == 429 or status >= 500:
+        return f"the hub is busy or has a fault ({status}). Try again later; logging in raises its rate limit"
     if status >= 400:
         return "the hub does not serve it. Check its name and revision, and if it is gated, run hf auth login"
     if isinstance(error, OSError) and (error.filename or error.errno == errno.ENOSPC):

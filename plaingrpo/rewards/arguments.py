@@ -11,6 +11,7 @@ from plaingrpo import rewards
 from plaingrpo.chat.cells import fold, unpacked
 from plaingrpo.collate import Rollout
 from plaingrpo.config import Config
+from plaingrpo.data.columns import lookup
 from plaingrpo.data.data import Data, Problem
 from plaingrpo.rewards.functions import Function, unwrapped
 from plaingrpo.rewards.transcripts import CALLS, FAILURES, messages_of, transcript_of
@@ -138,10 +139,11 @@ def call_as_verl(function: Function, rollouts: list[Rollout], data: Data) -> Any
     results = []
     for rollout in rollouts:
         problem = data[rollout.row]
+        gold = lookup(problem.row, "reward_model.ground_truth")
         offered = {
             "data_source": problem.row.get("data_source"),
             "solution_str": transcript_of(rollout, data.chat),
-            "ground_truth": _ground_truth(problem),
+            "ground_truth": problem.answer if gold is None else gold,
             "extra_info": problem.row.get("extra_info") or {},
         }
         results.append(function(**{name: deepcopy(x) for name, x in offered.items() if name in wanted}))
@@ -150,12 +152,6 @@ def call_as_verl(function: Function, rollouts: list[Rollout], data: Data) -> Any
         return _scores_in(await asyncio.gather(*results), rollouts)
 
     return awaited() if inspect.isawaitable(results[0]) else _scores_in(results, rollouts)
-
-
-def _ground_truth(problem: Problem) -> Any:
-    reward_model = problem.row.get("reward_model")
-    gold = reward_model.get("ground_truth") if isinstance(reward_model, dict) else None
-    return problem.answer if gold is None else gold
 
 
 def _scores_in(results: list[Any], rollouts: list[Rollout]) -> list[Any]:

@@ -49,6 +49,10 @@ class Scorer:
             name = name_of(function)
             uses[name] += 1
             self.functions[name if uses[name] == 1 else f"{name}_{uses[name]}"] = function
+        main = main_reward_name(cfg)
+        if main and functions and main not in self.functions:
+            names = ", ".join(self.functions)
+            raise UserError(f"--main_reward {main} is none of this run's rewards. Name one of: {names}.")
 
     def columns(self) -> set[str]:
         """The columns that the functions ask for by name."""
@@ -66,13 +70,6 @@ class Scorer:
                         "choose another --reward. Your own function takes TRL's (completions, prompts, "
                         "**kwargs), or verl's (data_source, solution_str, ground_truth, extra_info)."
                     )
-
-    def check_main_reward(self) -> None:
-        cfg = self._cfg
-        main = main_reward_name(cfg)
-        if main and self.functions and main not in self.functions:
-            names = ", ".join(self.functions)
-            raise UserError(f"--main_reward {main} is none of this run's rewards. Name one of: {names}.")
 
     def passes(self, group: list[Rollout]) -> list[bool] | None:
         """Whether each scored rollout is right, for pass@k. None if it is not known what is right."""

@@ -85,7 +85,6 @@ def open_tasks(
         scorer = Scorer((reward or [default_reward(scored[0])]) if scored else [], cfg)
         for data in scored:
             scorer.check(data)
-        scorer.check_main_reward()
         for data, reader in loader.loaded if scored else []:
             for function in scorer.functions.values():
                 check_golds(function, data, reader.table.is_all_text)
