@@ -1,6 +1,7 @@
 """The policy and the plan of a run that has a folder. They tell its journal what the loop in grpo.py does."""
 
 import copy
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -9,12 +10,12 @@ from typing import Any
 
 from torch import Tensor
 
-from plaingrpo import UserError
 from plaingrpo.checkpoints.own_state import own_state
 from plaingrpo.collate import Batch, Portion, Rollout, groups_of
 from plaingrpo.core import Record
 from plaingrpo.journal.evaluation import Evaluation
 from plaingrpo.journal.journal import Journal
+from plaingrpo.journal.metrics import add_own
 from plaingrpo.plan import Plan
 from plaingrpo.policy import Policy
 from plaingrpo.tasks.task import Task
@@ -28,13 +29,12 @@ class LoggedPlan(Plan):
     def __iter__(self) -> Iterator[int]:
         self.journal.begin()
         for step in islice(super().__iter__(), self.journal.step, None):
-            self.journal.start_step()
+            self.journal.logs.start_step()
             yield step
-            self.journal.end_step(step)
+            self.journal.end_step()
 
     def portions(self, step: int) -> Iterator[Portion]:
-        if not self.journal.has_begun:
-            raise UserError("with flags, the loop in `train` must take its steps from `for step in schedule`")
+        self.journal.refuse_outside_the_loop()
         return super().portions(step)
 
     def evaluates_at(self, step: int) -> bool:
@@ -42,37 +42,43 @@ class LoggedPlan(Plan):
 
 
 class LoggedPolicy(Policy):
+    """Each stage tells the journal what it has measured."""
+
     __slots__ = ("_rollouts", "journal")
     journal: Journal
 
     def score(self, rollouts: list[Rollout], task: Any) -> list[Rollout]:
-        self.trainer_state = self.journal.trainer_state
+        self.trainer_state = self.journal.logs.trainer_state()
         return super().score(rollouts, task)
 
     def weigh(self, rollouts: list[Rollout]) -> Batch:
         self._rollouts = rollouts
-        self.journal.end_sampling()
+        logs = self.journal.logs
+        logs.tally.add("sampling_time", [time.perf_counter() - logs.stage_began])
         return super().weigh(rollouts)
 
     def backward(self, batch: Batch, portion: Portion) -> Record:
         """A new batch is logged only now, so that the logs show whatever an edit has made of it."""
+        logs = self.journal.logs
         if portion.is_new:
-            self.journal.add_rollouts(self._rollouts, batch)
+            logs.add_rollouts(self._rollouts, batch)
         record = super().backward(batch, portion)
         trained = batch[portion.indices(batch)]
         with self._only_measuring():
             loss = self.batch_loss(record["logps"], trained)
-        self.journal.add_tokens(trained, record["logps"], record["entropy"], loss, record["loss"])
+        logs.tally.add_tokens(trained, record["logps"], record["entropy"], loss)
+        logs.tally.add("loss", [record["loss"]], "sum")
+        logs.stage_began = time.perf_counter()
         return record
 
     def clip_gradient(self) -> Tensor:
         norm = super().clip_gradient()
-        self.journal.note({"grad_norm": float(norm)})
+        self.journal.logs.note({"grad_norm": float(norm)})
         return norm
 
     def update(self, rate: float) -> None:
         cfg = self.cfg
-        self.journal.note({"learning_rate": rate})
+        self.journal.logs.note({"learning_rate": rate})
         with self.journal.updating():
             super().update(rate)
             if cfg.sync_ref_model and (self.journal.step + 1) % cfg.ref_model_sync_steps == 0:
@@ -88,7 +94,7 @@ class LoggedPolicy(Policy):
         ):
             for part in evaluation.batches():
                 record = super().evaluate(part, step)  # type: ignore[arg-type]
-                evaluation.own_metrics.log_added(record)
+                add_own(evaluation.own, record, self.ranks)
                 with self._only_measuring():
                     self._measure(record["rollouts"], part, step, evaluation)
         return {"mode": "eval", "step": step} | evaluation.result()

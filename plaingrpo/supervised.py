@@ -2,8 +2,9 @@
 
 import copy
 import math
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -24,27 +25,19 @@ _RATE = 2e-5
 _Examples = list[dict[str, Any]]
 
 
+@dataclass
 class Steps:
-    """The examples of each step, and the losses of those that are done. The journal's own also saves them."""
+    """The examples of each step on --sft_file. A run's journal has a subclass, which saves and restores."""
 
-    def __init__(self, batches: Collection[_Examples]) -> None:
-        self._batches = batches
-        self.losses: list[float] = []
+    batches: Collection[_Examples]
 
-    def __len__(self) -> int:
-        return len(self._batches)
+    def running(self, optimizer: torch.optim.Optimizer) -> AbstractContextManager[list[float]]:
+        """Around all the steps. It gives the list of their losses, with those that are done already."""
+        return nullcontext([])
 
-    def __iter__(self) -> Iterator[_Examples]:
-        return iter(self._batches)
-
-    def begin(self, optimizer: torch.optim.Optimizer) -> None:
-        """Before the first step. On --resume, the journal's restores the weights, optimizer and losses."""
-
-    @contextmanager
-    def updating(self, loss: float) -> Iterator[None]:
+    def updating(self) -> AbstractContextManager[None]:
         """Around the code that moves the weights."""
-        yield
-        self.losses.append(loss)
+        return nullcontext()
 
 
 def prepare(model: Transformer, demonstrations: Any, cfg: Config, ranks: Ranks = ALONE) -> list[float]:
@@ -94,21 +87,22 @@ def _fine_tune(model: Transformer, batches: Any, cfg: Config, ranks: Ranks) -> l
     grpo = cfg.program.module
     optimizer = grpo.make_optimizer(model, cfg)
     steps = batches if isinstance(batches, Steps) else Steps(batches)
-    steps.begin(optimizer)
-    for step, examples in islice(enumerate(steps), len(steps.losses), None):
-        with grpo.mode(model, "train"):
-            loss = _backward(model, examples, cfg, ranks)
-        ranks.sum_gradients(model)
-        norm = ranks.agree_on(nn.utils.clip_grad_norm_(model.parameters(), cfg.max_grad_norm or math.inf))
-        if not math.isfinite(loss + norm):
-            raise UserError(
-                f"step {step + 1} of the warm-up has loss {loss:g} and gradient norm {norm:g}, so it was not "
-                "applied. Lower --sft_learning_rate."
-            )
-        with steps.updating(loss):
-            share = grpo.warm_up_share(step, len(steps))
-            grpo.take_step(optimizer, (cfg.sft_learning_rate or _RATE) * share)
-    return steps.losses
+    with steps.running(optimizer) as losses:
+        for step, examples in islice(enumerate(steps.batches), len(losses), None):
+            with grpo.mode(model, "train"):
+                loss = _backward(model, examples, cfg, ranks)
+            ranks.sum_gradients(model)
+            norm = ranks.agree_on(nn.utils.clip_grad_norm_(model.parameters(), cfg.max_grad_norm or math.inf))
+            if not math.isfinite(loss + norm):
+                raise UserError(
+                    f"step {step + 1} of the warm-up has loss {loss:g} and gradient norm {norm:g}, so it was "
+                    "not applied. Lower --sft_learning_rate."
+                )
+            with steps.updating():
+                share = grpo.warm_up_share(step, len(steps.batches))
+                grpo.take_step(optimizer, (cfg.sft_learning_rate or _RATE) * share)
+                losses.append(loss)
+    return losses
 
 
 def _backward(model: Transformer, examples: _Examples, cfg: Config, ranks: Ranks) -> float:

@@ -203,7 +203,7 @@ MUTANTS = {
     "bfloat16 logits": ("model", "logits.log_softmax(1)", "logits.bfloat16().log_softmax(1).float()"),
     "resume loses the optimizer": (
         "resume",
-        'if self._optimizer and saved.content["optimizer"] and ranks.trains:',
+        'if self.optimizer and saved.content["optimizer"] and ranks.trains:',
         "if False:",
     ),
     "resume doubles log lines": ("resume", "file.truncate(size)", "pass"),
@@ -223,7 +223,7 @@ MUTANTS = {
         "range(0, len(task), self._rows_in_batch)",
         "range(0, max(1, len(task) - self._rows_in_batch + 1), self._rows_in_batch)",
     ),
-    "evaluation is logged as training": ("evaluate", 'self._publish("eval",', 'self._publish("train",'),
+    "evaluation is logged as training": ("evaluate", 'logs.publish("eval",', 'logs.publish("train",'),
     "pass@k draws with replacement": (
         "evaluate",
         "math.comb(n - right, k) / math.comb(n, k)",

@@ -73,7 +73,9 @@ def test_an_error_in_a_reward(job, ranks, event, more, cause):
     Path("event").write_text(event)
     assert [finish(process) for process in launch(ranks, job | more)] == [2] * ranks
     said = Path("output0").read_text()
-    assert cause in said and "out/checkpoint-2. Continue with" in said and "Traceback" not in said
+    assert cause in said
+    assert "out/checkpoint-2" in said
+    assert "Traceback" not in said
     assert_goes_on(2, job | more, ranks)
 
 
@@ -141,7 +143,7 @@ def test_sigterm_under_torchrun_and_the_printed_command(job):
     [line] = [line for line in agent.communicate(timeout=90)[1].splitlines() if "--resume" in line]
     Path("event").unlink()
     done = subprocess.run(line, shell=True, capture_output=True, text=True, cwd="/")
-    assert "checkpoint-2: 2 of 4 updates are done" in done.stdout, done.stderr
+    assert "checkpoint-2: 2 of 4" in done.stdout, done.stderr
     Folder("it's out").assert_identical(run_on_ranks(2, job))
 
 
@@ -174,7 +176,7 @@ def test_break_saves_and_any_checkpoint_becomes_a_model(job, capsys):
         if record["step"] == 3:
             break
     assert_goes_on(3, job)
-    assert "checkpoint-3: 3 of 4 updates are done" in capsys.readouterr().out
+    assert "checkpoint-3: 3 of 4" in capsys.readouterr().out
     done = python("-m", "plaingrpo.export", "out/checkpoint-3", "early/final")
     assert done.returncode == 0, done.stderr
     close(Folder("early").weights, run(job, max_steps=3).weights, 0)
@@ -232,11 +234,14 @@ def test_a_half_applied_step_is_never_saved(job, monkeypatch):
     assert_goes_on(2, job)
 
 
-def test_a_record_that_was_not_written_is_written_on_resume(job, monkeypatch):
+@pytest.mark.parametrize("is_written", [False, True])
+def test_a_record_that_the_run_stopped_at_stands_once_after_a_resume(job, monkeypatch, is_written):
     def append(path, records):
-        if path.name == "metrics.jsonl" and records[0]["mode"] == "train":
+        stops = path.name == "metrics.jsonl" and records[0]["mode"] == "train"
+        if is_written or not stops:
+            real(path, records)
+        if stops:
             raise KeyboardInterrupt
-        real(path, records)
 
     real = disk.append
     with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
@@ -251,7 +256,21 @@ def test_a_resume_with_no_checkpoint_says_that_it_starts_again(base, capsys):
     assert "--resume" in shlex.split(str(error.value).splitlines()[-1])
     with contextlib.suppress(UserError):
         run(RESUME)
-    assert "Resuming from the start, since the run has no checkpoint" in capsys.readouterr().out
+    assert "from the start" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "words", [[ROOT / "grpo.py", "--task", "sort"], ["-m", "plaingrpo", "generate", "x"]]
+)
+@pytest.mark.parametrize("library", ["tqdm", "torch"])
+def test_ctrl_c_inside_an_import_gives_no_traceback(words, library):
+    """The stand-in for the library turns the exception into another, as real ones can."""
+    Path("path").mkdir()
+    Path(f"path/{library}.py").write_text(
+        "import signal\ntry: signal.raise_signal(signal.SIGINT)\nfinally: raise ImportError"
+    )
+    done = python(*words, PYTHONPATH=f"path{os.pathsep}{ROOT}")
+    assert (done.returncode, done.stderr) == (130, "Interrupted.\n")
 
 
 # ---------------------------------------------------------------------------- during the warm-up

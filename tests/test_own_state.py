@@ -101,10 +101,36 @@ def test_what_no_checkpoint_could_give_back_is_refused_by_name(base, value):
         run(base | {"output_dir": "out"})
 
 
-def test_state_in_a_variable_of_the_loop_is_refused(base):
-    write_copy("count += 1", start=["count = 0", "limit = 3"])
-    with pytest.raises(UserError, match=r"policy.count"):
+@pytest.mark.parametrize("change", ["mine += 1", "mine = policy.batch"])
+def test_state_in_a_variable_of_the_loop_is_refused(base, change):
+    write_copy(change, start=["mine = 0", "limit = 3"])
+    with pytest.raises(UserError, match=r"policy.mine"):
         run(base | {"output_dir": "out"})
+
+
+def test_state_that_a_sampling_rank_lacks_is_refused(base):
+    line = "            total += loss.item()\n"
+    write_copy(replacing={line: line + "            self.passed = True\n"})
+    options = base | {"output_dir": "out", "sampler_ranks": 1}
+    assert [helpers.finish(process) for process in helpers.start_ranks(2, refused, options)] == [0, 0]
+
+
+def refused(options):
+    with pytest.raises(UserError, match="ranks differ"):
+        run(options)
+
+
+def test_an_edit_may_sample_before_the_loop(base):
+    start = ["policy.weigh(policy.score(policy.roll_out(task, [0], 'early'), task))"]
+    write_copy(start=start)
+    close(assert_resumes(base).weights, helpers.run(base).weights, 0)
+
+
+@pytest.mark.parametrize("line", ["policy.update(0.1)", "yield policy.evaluate(held_out, 0)"])
+def test_an_update_or_a_record_before_the_loop_is_refused(base, eval_file, line):
+    write_copy(start=[line])
+    with pytest.raises(UserError, match="for step in schedule"):
+        run(base | {"output_dir": "out", "eval_file": eval_file})
 
 
 def test_what_runs_only_for_the_logs_leaves_the_state_alone(base, eval_file):

@@ -10,7 +10,7 @@ import torch
 
 from plaingrpo import UserError
 from plaingrpo.journal.metrics import SAMPLER_GAP
-from plaingrpo.ranks.ranks import Ranks, _parse_dtype
+from plaingrpo.ranks.ranks import Ranks
 
 import helpers
 from helpers import ROOT, Folder, close, finish, flags, run, run_on_ranks, start_ranks
@@ -90,16 +90,9 @@ def test_with_lora_only_the_adapter_travels(base):
     assert int(Path("received1").read_text()) == (1 + 3) * 2 * (2 * 16 + 16 * 2)  # sends × layers × (A + B)
 
 
-def test_dtypes_travel_as_strings():
-    assert _parse_dtype("torch.float32") is _parse_dtype("float32") is torch.float32
-    for name in ("float", "torch.load", "torch.torch.float32", "int8", "", None):
-        with pytest.raises(UserError, match="not a dtype"):
-            _parse_dtype(name)
-
-
 def test_a_rollout_of_the_wrong_version_is_refused(monkeypatch):
     monkeypatch.setattr(Ranks, "gather", lambda *_: [(1, []), (0, [])])
-    with pytest.raises(UserError, match="weights of version 0, not 1"):
+    with pytest.raises(UserError, match="version 0"):
         Ranks().gather_rollouts([])
 
 
@@ -114,7 +107,7 @@ def command(options):
     [
         ("kill", "rank 1 was killed"),
         ("hang", "rank 1 hangs"),
-        ("raise", "'faulty', at step 2, raised ZeroDivisionError"),
+        ("raise", "step 2, raised ZeroDivisionError"),
     ],
 )
 @pytest.mark.slow

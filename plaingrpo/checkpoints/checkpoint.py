@@ -2,7 +2,7 @@
 
     state.json                  the format's version, the checksums, and all that is no tensor
     tensors.safetensors         the weights, the optimizer's state, and a batch still in use
-    own-CHECKSUM.safetensors    the tensors in Journal.state and the buffers, if there are any
+    own-CHECKSUM.safetensors    the tensors of an edit's own state, and the buffers, if there are any
 
 An evaluation can change the first and the last. The large file in between is written once.
 """
@@ -57,7 +57,7 @@ def _own_file(checksum: str) -> str:
 
 
 def _tensor_files(checksums: dict[str, str]) -> dict[str, str]:
-    """The name and the checksum of each."""
+    """The checksum of each file, by its name."""
     files = {_TENSORS: checksums["tensors"]}
     if "own" in checksums:
         files[_own_file(checksums["own"])] = checksums["own"]
@@ -69,7 +69,7 @@ def _digest(content: dict[str, Any]) -> str:
 
 
 class Checkpoint:
-    """One that is whole, in today's format whatever it was written in. Tensors are read when asked for."""
+    """A checkpoint whose checksums hold, in the newest format. Its tensors are read when asked for."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -80,6 +80,7 @@ class Checkpoint:
         self.content: dict[str, Any] = index["state"]
         if index["format_version"] == 1:
             self.content = _from_format_1(self.content, list(self.files))
+        self.is_in_warm_up = self.content["progress"].get("warm_up_losses") is not None
 
     def tensor(self, name: str) -> Tensor:
         return read_tensor(self.files[name], name)

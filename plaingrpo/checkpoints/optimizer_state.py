@@ -16,7 +16,7 @@ from plaingrpo.ranks.ranks import Ranks
 
 
 def parameter_names(optimizer: Optimizer, model: nn.Module) -> dict[Tensor, str]:
-    """Its parameters. Those that are not the model's, such as a critic's, are named by their place."""
+    """A name for each parameter. One from outside the model, such as a critic's, is named by its place."""
     in_model = {p: name for name, p in model.named_parameters()}
     names: dict[Tensor, str] = {}
     for g, group in enumerate(optimizer.param_groups):
@@ -28,7 +28,7 @@ def parameter_names(optimizer: Optimizer, model: nn.Module) -> dict[Tensor, str]
 def pack_optimizer(
     optimizer: Optimizer, names: dict[Tensor, str], tensors: dict[str, Tensor]
 ) -> dict[str, Any]:
-    """As JSON. Its tensors go into `tensors`, under names such as exp_avg.norm.weight."""
+    """Its state as JSON. The tensors go into `tensors`, under names such as exp_avg.norm.weight."""
     state = {}
     for p, name in names.items():
         entries = optimizer.state.get(p)

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections.abc import Generator
 from contextlib import suppress
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 
 from plaingrpo import UserError
 from plaingrpo.checkpoints.checkpoint import Checkpoint
-from plaingrpo.checkpoints.tensor_files import check_storable, raw_bytes
+from plaingrpo.checkpoints.tensor_files import raw_bytes
 from plaingrpo.checkpoints.values import pack, unpack
 from plaingrpo.ranks.ranks import Ranks
 
@@ -22,23 +21,17 @@ def own_state(policy: Any) -> dict[str, Any]:
 
 
 def pack_state(state: dict[str, Any], tensors: dict[str, Tensor]) -> list[Any]:
-    """Its entries as JSON. What no checkpoint could give back as it is, is refused by name."""
+    """The state's entries as JSON. What no checkpoint could give back as it is, is refused by name."""
     entries = []
     seen: set[int] = set()
     for n, (name, value) in enumerate(state.items()):
         if isinstance(value, nn.Module):
             value = dict(value.state_dict())
-        its_tensors: dict[str, Tensor] = {}
         try:
             _refuse_shared(value, seen)
-            entries.append(pack([name, value], f"state.{n}", its_tensors))
-            for tensor in its_tensors.values():
-                check_storable(tensor)
-        except UserError as error:
+            entries.append(pack([name, value], f"state.{n}", tensors))
+        except (UserError, RecursionError) as error:
             raise UserError(f"in policy.{name}, {error}") from None
-        except RecursionError:
-            raise UserError(f"policy.{name} is nested too deeply to save") from None
-        tensors |= its_tensors
     return entries
 
 
@@ -73,7 +66,25 @@ def _is_like(tensor: Tensor, value: Any) -> bool:
     return isinstance(value, Tensor) and value.shape == tensor.shape and value.dtype == tensor.dtype
 
 
-def state_digest(state: dict[str, Any]) -> str:
+def refuse_lost_state(policy: Any, loop: Any, variables: dict[str, str], ranks: Ranks) -> None:
+    """Refuse what a resume would not bring back. `variables` are those of the loop when it began."""
+    now = variables_of(loop, variables)
+    for name, digest in variables.items():
+        if now.get(name) != digest:
+            raise UserError(
+                f"the variable {name} of `train` changes from step to step, and a resume would lose "
+                f"that. Make it policy.{name}, which is saved with the run."
+            )
+    # Every rank takes part, since one that only samples may have no state where the others have some.
+    state = own_state(policy)
+    if len(set(ranks.gather(_digest(state)))) > 1:
+        raise UserError(
+            f"the ranks differ in the policy's attributes ({', '.join(state)}), and a run saves them only "
+            "once. Compute them outside `backward`'s micro-batches, where every rank sees the whole batch."
+        )
+
+
+def _digest(state: dict[str, Any]) -> str:
     """Equal for equal states. Sharded tensors are meant to differ between ranks, and are left out."""
     tensors: dict[str, Tensor] = {}
     digest = hashlib.sha256(json.dumps(pack_state(state, tensors)).encode())
@@ -83,11 +94,11 @@ def state_digest(state: dict[str, Any]) -> str:
     return digest.hexdigest()
 
 
-def variables_of(loop: Generator[Any, None, None], only: Any = None) -> dict[str, str]:
-    """A digest of each of the loop's variables that holds plain data, or of `only` these."""
+def variables_of(loop: Any, only: Any = None) -> dict[str, str]:
+    """A digest of each of a generator's variables that holds plain data, or of `only` these."""
     digests = {}
-    for name, value in loop.gi_frame.f_locals.items():  # type: ignore[attr-defined]
+    for name, value in loop.gi_frame.f_locals.items():
         if (only is None or name in only) and not isinstance(value, nn.Module):
             with suppress(UserError):
-                digests[name] = state_digest({name: value})
+                digests[name] = _digest({name: value})
     return digests

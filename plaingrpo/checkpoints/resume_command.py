@@ -25,7 +25,7 @@ def how_to_continue(folder: Path, config: type, arguments: dict[str, str]) -> st
 
 
 def _torchrun() -> list[str]:
-    """The words that start the ranks as they are now. None for a single process."""
+    """The words that start the ranks as they are now. A single process needs none."""
     world = int(os.getenv("WORLD_SIZE", "1"))
     if world == 1:
         return []
@@ -38,7 +38,7 @@ def _torchrun() -> list[str]:
 
 
 def python_command(words: list[str]) -> str:
-    """Quoted for the user's shell."""
+    """The command that runs Python with these words, quoted for the user's shell."""
     join = subprocess.list2cmdline if os.name == "nt" else shlex.join
     return join([sys.executable, *words])
 

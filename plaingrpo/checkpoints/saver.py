@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from plaingrpo import UserError
-from plaingrpo.checkpoints.checkpoint import amend_checkpoint, write_checkpoint
+from plaingrpo.checkpoints.checkpoint import Checkpoint, amend_checkpoint, write_checkpoint
 from plaingrpo.checkpoints.signals import Signals
 from plaingrpo.checkpoints.snapshot import Snapshot
 from plaingrpo.checkpoints.tensor_files import TensorWriter
@@ -16,6 +16,8 @@ from plaingrpo.console import Interrupted, write
 from plaingrpo.ranks.ranks import Ranks
 from plaingrpo.run_folder import disk
 
+_NOT_SAVED = "The last update could not be saved"
+
 
 class Saver:
     """The loop marks each state that is whole. The last mark can be saved at any time, by any thread.
@@ -23,8 +25,10 @@ class Saver:
     Every rank makes the same calls. Rank 0 writes, and under --fsdp the other trainers send it their slices.
     """
 
-    def __init__(self, folder: Path, cfg: Config, ranks: Ranks, how_to_continue: str) -> None:
-        self._folder = folder
+    def __init__(
+        self, folder: Path, cfg: Config, ranks: Ranks, how_to_continue: str, saved: Checkpoint | None
+    ) -> None:
+        self.folder = folder
         self._cfg = cfg
         self._ranks = ranks
         self._how_to_continue = how_to_continue
@@ -34,7 +38,7 @@ class Saver:
         self._marked: Snapshot | None = None
         self._is_saved = False
         self._trouble: str | None = None  # with the last save, once that has been tried; "" if it worked
-        self.on_disk: str | None = None  # the name of the checkpoint that was last written or restored
+        self._on_disk = saved and saved.path.name  # the checkpoint that was last written, or is resumed
 
     def mark(self, snapshot: Callable[[], Snapshot]) -> None:
         """Only a rank that takes part in saving takes the snapshot."""
@@ -74,19 +78,19 @@ class Saver:
         return None
 
     def _write(self, snapshot: Snapshot) -> None:
-        path = self._folder / snapshot.name
+        path = self.folder / snapshot.name
         content, tensors = snapshot.contents()
         with TensorWriter(snapshot.own_tensors, self._ranks) as own:
-            if snapshot.name != self.on_disk:
+            if snapshot.name != self._on_disk:
                 with TensorWriter(tensors, self._ranks) as large:
                     if self._ranks.is_main:
                         write_checkpoint(path, content, large, own)
             elif self._ranks.is_main:  # the weights have not moved since
                 amend_checkpoint(path, content, own)
-        self.on_disk = snapshot.name
+        self._on_disk = snapshot.name
         self._is_saved = True
         if self._ranks.is_main and self._cfg.save_total_limit:
-            for old in disk.checkpoints(self._folder)[: -self._cfg.save_total_limit]:
+            for old in disk.checkpoints(self.folder)[: -self._cfg.save_total_limit]:
                 disk.discard(old)
 
     # ------------------------------------------------------------------------ ending early
@@ -128,24 +132,20 @@ class Saver:
                 self._trouble = self._try_to_save()
         if not self._ranks.is_main:
             return ""
-        found = disk.checkpoints(self._folder)
+        found = disk.checkpoints(self.folder)
         newest = f"The run is saved in {found[-1]}." if found else "The run has no checkpoint yet."
         return f"\n{self._trouble}{newest} {self._how_to_continue}"
 
     def _try_to_save(self) -> str:
-        """Returns what went wrong, if anything."""
+        """Save the last mark, and return the words for what went wrong, if anything did."""
         snapshot = self._unsaved()
-        is_together = self._ranks.can_save_together(f"{snapshot and snapshot.name} after {self.on_disk}")
+        is_together = self._ranks.can_save_together(f"{snapshot and snapshot.name} after {self._on_disk}")
         if snapshot is None:
             return "The optimizer was stopped in mid-step. " if self._is_mid_step else ""
         if not is_together:
-            return "" if snapshot.name == self.on_disk else _not_saved("--fsdp needs every trainer for that")
+            return "" if snapshot.name == self._on_disk else f"{_NOT_SAVED}: --fsdp needs every trainer.\n"
         try:
             self._write(snapshot)
         except (UserError, MemoryError) as error:
-            return _not_saved(str(error).partition(". ")[0] or "out of memory")
+            return f"{_NOT_SAVED}: {str(error) or 'out of memory.'}\n"
         return ""
-
-
-def _not_saved(cause: str) -> str:
-    return f"The last update could not be saved ({cause}). "

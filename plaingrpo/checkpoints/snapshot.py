@@ -15,7 +15,6 @@ from plaingrpo.checkpoints.optimizer_state import pack_optimizer, parameter_name
 from plaingrpo.checkpoints.own_state import pack_state
 from plaingrpo.collate import MAX_ROWS, Batch
 from plaingrpo.config import Config
-from plaingrpo.journal.progress import Progress
 from plaingrpo.ranks.ranks import Ranks
 from plaingrpo.tasks.task import Task
 
@@ -29,26 +28,28 @@ class Training:
         self,
         cfg: Config,
         task: Task,
+        ranks: Ranks,
         model: nn.Module,
         reference: nn.Module | None,
         optimizer: Optimizer | None,
     ) -> None:
+        self.ranks = ranks
         self._modules = {"model": model, "reference": reference} if reference else {"model": model}
-        self._optimizer = optimizer
-        self._names = parameter_names(optimizer, model) if optimizer else {}
+        self.optimizer = optimizer
+        self.names = parameter_names(optimizer, model) if optimizer else {}
 
         # We save only the weights that the model's own files cannot give back.
         has_files = task.chat.source.folder is not None
-        self._weights: dict[str, Tensor] = {}
+        self.weights: dict[str, Tensor] = {}
         for name, p in model.named_parameters():
             if p.requires_grad or not has_files:
-                self._weights[f"model.{name}"] = p
+                self.weights[f"model.{name}"] = p
         in_model = set(model.parameters())
         if reference and (cfg.sync_ref_model or cfg.sft_file or not has_files):
             for name, p in reference.named_parameters():
                 if p not in in_model:
-                    self._weights[f"reference.{name}"] = p
-        self._weights |= {name: p for p, name in self._names.items() if p not in in_model}
+                    self.weights[f"reference.{name}"] = p
+        self.weights |= {name: p for p, name in self.names.items() if p not in in_model}
 
     def buffers(self) -> dict[str, Tensor]:
         """As in a state_dict, those registered with persistent=False are left out."""
@@ -59,33 +60,22 @@ class Training:
             found |= {f"buffer.{label}.{name}": x for name, x in buffers.items() if name in persistent}
         return found
 
-    def pack(self, tensors: dict[str, Tensor]) -> dict[str, Any] | None:
-        """Add its tensors, without the buffers. Returns the rest of the optimizer's state."""
-        tensors |= self._weights
-        return pack_optimizer(self._optimizer, self._names, tensors) if self._optimizer else None
-
-    def restore(self, saved: Checkpoint, ranks: Ranks) -> None:
+    def restore(self, saved: Checkpoint) -> None:
+        ranks = self.ranks
         known = dict(self._modules["model"].named_parameters())
         for name in saved.names_under("model."):
             if name not in known:
                 raise _misfit(saved, f"it holds {name}, which this model lacks")
-        for name, weight in self._weights.items():
+        for name, target in (self.weights | self.buffers()).items():
             if name in saved.files:
-                _fill(weight, saved, name, ranks)
-            elif not name.startswith("reference."):  # format 1 may leave a reference's adapter out
+                tensor = saved.tensor(name)
+                if tensor.shape != target.shape:
+                    raise _misfit(saved, f"its {name} is {list(tensor.shape)}, and not {list(target.shape)}")
+                target.detach().copy_(ranks.shard_like(tensor, target))
+            elif not name.startswith(("reference.", "buffer.")):  # format 1 may leave these out
                 raise _misfit(saved, f"it lacks {name}")
-        for name, buffer in self.buffers().items():
-            if name in saved.files:  # format 1 has none
-                _fill(buffer, saved, name, ranks)
-        if self._optimizer and saved.content["optimizer"] and ranks.trains:
-            restore_optimizer(self._optimizer, self._names, saved, ranks)
-
-
-def _fill(target: Tensor, saved: Checkpoint, name: str, ranks: Ranks) -> None:
-    tensor = saved.tensor(name)
-    if tensor.shape != target.shape:
-        raise _misfit(saved, f"its {name} is {list(tensor.shape)}, and not {list(target.shape)}")
-    target.detach().copy_(ranks.shard_like(tensor, target))
+        if self.optimizer and saved.content["optimizer"] and ranks.trains:
+            restore_optimizer(self.optimizer, self.names, saved, ranks)
 
 
 def _misfit(saved: Checkpoint, how: str) -> UserError:
@@ -98,19 +88,19 @@ class Snapshot:
     def __init__(
         self,
         training: Training,
-        progress: Progress,
+        progress: dict[str, Any],
         state: dict[Any, Any] | None = None,
         batch: Batch | None = None,
     ) -> None:
-        self.step = progress.step
-        self.name = f"checkpoint-{progress.step}"
-        if progress.warm_up_losses is not None:
-            self.name = f"checkpoint-warm-up-{len(progress.warm_up_losses)}"
+        """`progress` is what the journal remembers, as JSON. It has `step` and `warm_up_losses`."""
+        self.step = progress["step"]
+        losses = progress["warm_up_losses"]
+        self.name = f"checkpoint-{self.step}" if losses is None else f"checkpoint-warm-up-{len(losses)}"
         self._training = training
         self._batch_tensors: dict[str, Tensor] = {}
         own = training.buffers()
         self._content = {
-            "progress": progress.as_json(),
+            "progress": progress,
             "batch": _pack_batch(batch, self._batch_tensors) if batch else None,
             "journal_state": None if state is None else pack_state(state, own),
         }
@@ -118,8 +108,9 @@ class Snapshot:
 
     def contents(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """The JSON, and the tensors other than `own_tensors`."""
-        tensors = dict(self._batch_tensors)
-        optimizer = self._training.pack(tensors)
+        training = self._training
+        tensors = self._batch_tensors | training.weights
+        optimizer = training.optimizer and pack_optimizer(training.optimizer, training.names, tensors)
         return self._content | {"optimizer": optimizer}, tensors
 
 

@@ -41,7 +41,7 @@ def raw_bytes(tensor: Tensor) -> memoryview:
 
 
 class TensorWriter:
-    """One file, as a context manager. Rank 0 calls `write` inside the block.
+    """It writes one file, and is a context manager. Rank 0 calls `write` inside the block.
 
     Gathering a sharded tensor needs every trainer, so the others enter the block too. At its end, each rank
     takes part in gathering whatever it has not written.
@@ -65,7 +65,7 @@ class TensorWriter:
                 pass
 
     def write(self, path: Path) -> str:
-        """Returns the file's SHA-256."""
+        """Write the file, and return its SHA-256."""
         header = self._header()
         checksum = hashlib.sha256(header)
         with path.open("wb") as file:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from plaingrpo import UserError
+from plaingrpo.checkpoints.tensor_files import check_storable
 
 _CONTAINERS: dict[str, Callable[[Any], Any]] = {
     "tuple": tuple,
@@ -27,6 +28,7 @@ def pack(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     if kind in (NoneType, bool, int, float, str):
         return value
     if isinstance(value, Tensor):
+        check_storable(value)
         tensors[name] = value
         return {"tensor": name, "is_cpu": value.is_cpu, "is_trained": value.is_leaf and value.requires_grad}
     if kind is list:

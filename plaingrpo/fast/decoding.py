@@ -46,7 +46,7 @@ def _suits_onednn(W: Tensor, dtype: torch.dtype) -> bool:
 
 
 def _is_copied(W: Tensor, dtype: torch.dtype) -> bool:
-    """Then joining it with others takes no more memory."""
+    """Whether sampling copies the matrix anyway, so that joining it with others takes no more memory."""
     return _suits_onednn(W, dtype) or W.dtype != dtype
 
 

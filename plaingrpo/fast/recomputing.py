@@ -15,7 +15,7 @@ _COSTLY = ("mm", "addmm", "_linear_pointwise", "_scaled_dot_product")  # how tho
 
 
 def is_worth_recomputing(x: Tensor, model: Transformer) -> bool:
-    """Not on a GPU, where watching each operation from Python would take longer than the operation."""
+    """It never is on a GPU, where watching an operation from Python takes longer than the operation."""
     is_large = x.numel() * len(model.layers) > _FEW_ACTIVATIONS
     return x.is_cpu and is_large and torch.is_grad_enabled() and not model.activation_checkpointing
 

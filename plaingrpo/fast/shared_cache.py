@@ -80,7 +80,7 @@ class SharedCache(KVCache):
         self._use_first(len(slots))
 
     def _move_live_to_front(self) -> None:
-        """By swaps, which copy as few slots as can be."""
+        """It swaps slots, so as to copy as few as can be."""
         count = len(self._live)
         taken = {self._slot_of[n] for n in self._live}
         gaps = [slot for slot in range(count) if slot not in taken]
@@ -126,7 +126,7 @@ class SharedCache(KVCache):
         return hidden.index_select(0, self._live_slots)
 
     def _make_room(self, tokens: int) -> None:
-        """For this many tokens in each slot."""
+        """Grow each slot to hold this many tokens."""
         if tokens > self._capacity:
             more = _GROWTH * math.ceil(tokens / _GROWTH) - self._capacity
             for layer, own in self._own.items():

@@ -61,7 +61,7 @@ def _layers(model: Transformer) -> list[tuple[str, nn.Module]]:
 
 
 def _has_hook(layer: nn.Module) -> bool:
-    """Other than those of --fsdp, which only fetch the weights."""
+    """The hooks of --fsdp do not count, since they only fetch the weights."""
     hooks = [hook for kind in _HOOKS for hook in getattr(layer, kind).values()]
     return not all(map(_is_from_fsdp, hooks))
 

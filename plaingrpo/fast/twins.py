@@ -25,7 +25,7 @@ class FastTransformer(Transformer):
         self._reasons_given: set[str] = set()
 
     def uses_twins(self) -> bool:
-        """Asked anew at each pass, since a hook can come at any time."""
+        """This is asked anew at each pass, since a hook can come at any time."""
         if not self.wants_twins:
             return False
         reason = edited_definition() or touched_layer(self)
@@ -137,7 +137,7 @@ def build(config: ModelConfig, wants_twins: bool) -> Transformer:
 
 
 def switch_twins(model: Transformer, wanted: bool) -> None:
-    """For a model that exists already."""
+    """Turn the twins on or off in a model that exists already."""
     if isinstance(model, FastTransformer):
         model.wants_twins = wanted
     elif wanted:

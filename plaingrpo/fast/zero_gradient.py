@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def without_zero_gradient(x: Tensor) -> Tensor:
-    """x. If its gradient is all zeros, it is passed on as None, for which autograd computes nothing."""
+    """A copy of x, which passes a gradient of all zeros on as None. Autograd then computes nothing."""
     return _Gate.apply(x)  # type: ignore[no-untyped-call, no-any-return]
 
 

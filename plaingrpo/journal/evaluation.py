@@ -12,8 +12,7 @@ from plaingrpo import UserError
 from plaingrpo.collate import Batch, Rollout, groups_of
 from plaingrpo.config import Config
 from plaingrpo.console import excerpt, users_code
-from plaingrpo.journal.metrics import Tally, pass_at_k
-from plaingrpo.journal.own_metrics import OwnMetrics, means
+from plaingrpo.journal.metrics import Sums, Tally, means, pass_at_k, refuse_hiding
 from plaingrpo.journal.rollouts import write_rollouts
 from plaingrpo.ranks.ranks import Ranks
 from plaingrpo.rewards.arguments import inputs_of
@@ -41,7 +40,7 @@ class Evaluation:
     def __init__(
         self, cfg: Config, tasks: list[Task], step: int, ranks: Ranks, folder: Path, bar: Any
     ) -> None:
-        self.own_metrics = OwnMetrics()
+        self.own: Sums = {}  # what an edit has added to the batches' records
         self._cfg = cfg
         self._tasks = tasks
         self._step = step
@@ -53,12 +52,12 @@ class Evaluation:
         group_size = cfg.num_generations_eval or cfg.num_generations
         self._rows_in_batch = math.ceil(cfg.per_device_eval_batch_size * ranks.trainers / group_size)
         powers_of_two = {2**n for n in range(group_size.bit_length())}
-        self._ks = sorted(powers_of_two | {group_size})  # of pass@k
+        self._ks = {f"pass@{k}": k for k in sorted(powers_of_two | {group_size})}
 
         self._rows = {task.label: len(task) for task in tasks}
         self._rows[_ALL] = sum(map(len, tasks))
-        self._tallies = {label: Tally() for label in self._rows}
-        self._knows_what_passes = True
+        self._tallies = {label: Tally(cfg) for label in self._rows}
+        self._unknown: set[str] = set()  # pass@k is left out unless it is known for every group what passes
         self._predictions = _Predictions()
         self._computed: dict[str, Any] = {}  # by compute_metrics
 
@@ -74,11 +73,11 @@ class Evaluation:
 
     def add(self, rollouts: list[Rollout], batch: Batch, logps: Tensor, entropy: Tensor, loss: Any) -> None:
         task = self._task
-        later = {"greedy_reward", *_TIMINGS} | {f"pass@{k}" for k in self._ks}
+        later = {"greedy_reward", *_TIMINGS, *self._ks}
         for label in {_ALL, task.label}:
             tally = self._tallies[label]
-            tally.add_rollouts(rollouts, task.has_episodes, self._cfg, later)
-            tally.add_tokens(batch, logps, entropy, loss, self._cfg)
+            tally.add_rollouts(rollouts, task.has_episodes, later)
+            tally.add_tokens(batch, logps, entropy, loss)
             tally.add("loss", [float(loss.total) / self._rows[label]], "sum")
             for group in groups_of(rollouts):
                 self._add_pass_at_k(tally, group)
@@ -96,11 +95,10 @@ class Evaluation:
     def _add_pass_at_k(self, tally: Tally, group: list[Rollout]) -> None:
         right = self._task.functions.scorer.passes(group)
         if right is None:
-            self._knows_what_passes = False
+            self._unknown.update(self._ks)
             return
-        for k in self._ks:
-            chance = pass_at_k(len(right), sum(right), k) if k <= len(right) else None
-            tally.add(f"pass@{k}", [chance])
+        for name, k in self._ks.items():
+            tally.add(name, [pass_at_k(len(right), sum(right), k) if k <= len(right) else None])
 
     def _compute_metrics(self, rollouts: list[Rollout]) -> None:
         """It sees a task's rows all at once, or under --batch_eval_metrics a batch at a time."""
@@ -130,18 +128,14 @@ class Evaluation:
         timings = (seconds, self._rows[_ALL] / seconds, batches / seconds)
         record = dict(zip(_TIMINGS, timings, strict=True))
         for label, tally in self._tallies.items():
-            summary = tally.summary(self._cfg)
-            if not self._knows_what_passes:
-                for k in self._ks:
-                    summary.pop(f"pass@{k}", None)
-            record = _labelled(label, summary) | record
+            known = {name: x for name, x in tally.summary().items() if name not in self._unknown}
+            record = _labelled(label, known) | record
 
         computed = self._ranks.from_main(self._computed)
-        for name in sorted(computed):
-            if name in record:
-                raise UserError(f"compute_metrics returned {name!r}, which would hide ours. Rename it.")
+        refuse_hiding(computed, record, "compute_metrics returned {}")
         record |= computed
-        record |= means(self.own_metrics.collect(self._ranks, record))
+        refuse_hiding(self.own, record, "`evaluate` set record[{}]")
+        record |= means(self.own)
         return _labelled("eval", record)
 
 
@@ -153,9 +147,12 @@ def _checked(result: Any, where: str) -> dict[str, Any]:
     """What compute_metrics returned, as JSON values, and without eval_ in front of the names."""
     if not isinstance(result, Mapping):
         raise UserError(f"{where} returned {excerpt(repr(result))}. Return a dict of metrics.")
-    metrics = {}
-    for name, value in result.items():
-        metrics[str(name).removeprefix("eval_")] = _as_metric(name, value, where)
+
+    def otherwise(other: Any) -> None:
+        if not isinstance(other, float):  # NaN and the infinities become null
+            raise UserError(f"{where} returned {excerpt(repr(other))}. Return numbers.")
+
+    metrics = {name.removeprefix("eval_"): x for name, x in json_values.as_json(result, otherwise).items()}
     if len(metrics) < len(result):
         raise UserError(f"{where} returned one name both with and without eval_ in front. Rename one.")
     for name in _ALWAYS_NUMBERS:
@@ -163,11 +160,3 @@ def _checked(result: Any, where: str) -> dict[str, Any]:
             shown = excerpt(repr(metrics[name]))
             raise UserError(f"{where} returned {shown} for {name!r}, one of our names. Rename it.")
     return metrics
-
-
-def _as_metric(name: Any, value: Any, where: str) -> Any:
-    def otherwise(other: Any) -> None:
-        if not isinstance(other, float):  # NaN and the infinities become null
-            raise UserError(f"{where} returned {excerpt(repr(other))} in {name!r}. Return numbers.")
-
-    return json_values.as_json(value, otherwise)

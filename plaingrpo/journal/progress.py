@@ -1,11 +1,10 @@
 """What the journal remembers of a run, beside its tensors. Samples and data order follow from the step."""
 
 import math
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from plaingrpo.journal.metrics import SAMPLER_GAP
-from plaingrpo.journal.own_metrics import Sums, add_sums, means
+from plaingrpo.journal.metrics import SAMPLER_GAP, Sums, add_sums, means
 from plaingrpo.journal.streaks import Streaks
 
 _LATEST = ("grad_norm", "learning_rate")  # as in TRL, a record has their last value and not their mean
@@ -13,14 +12,14 @@ _LATEST = ("grad_norm", "learning_rate")  # as in TRL, a record has their last v
 
 @dataclass
 class Progress:
-    """It goes into each checkpoint as JSON."""
+    """How far the run has come, and what it has yet to log. It goes into each checkpoint as JSON."""
 
     step: int = 0  # updates done
     evaluated: bool = False  # after the last of them
     num_tokens: int = 0
     streaks: Streaks = field(default_factory=Streaks)
     log_sizes: dict[str, int] = field(default_factory=dict)  # in bytes
-    warm_up_losses: list[float] | None = None  # of its steps so far; None once it is over
+    warm_up_losses: None = None  # a checkpoint from inside the warm-up has these in place of the rest
 
     # The last update's metrics, until they are in updates.jsonl.
     update: dict[str, float] = field(default_factory=dict)
@@ -29,12 +28,6 @@ class Progress:
     # Since the last record in metrics.jsonl: sums for the means, and the numbers that are not averaged.
     own_unlogged: Sums = field(default_factory=dict)
     unlogged: dict[str, list[float]] = field(default_factory=dict)
-
-    def as_json(self) -> dict[str, Any]:
-        """A copy."""
-        losses = self.warm_up_losses
-        copy = asdict(replace(self, warm_up_losses=None))  # asdict would take long over a long list
-        return copy | {"warm_up_losses": None if losses is None else list(losses)}
 
     @staticmethod
     def from_json(saved: dict[str, Any]) -> "Progress":
@@ -46,7 +39,7 @@ class Progress:
         return progress
 
     def note(self, metrics: dict[str, float]) -> None:
-        """For the next record. NaN means that there was nothing to measure."""
+        """Keep these numbers for the next record. NaN means that there was nothing to measure."""
         for name, value in metrics.items():
             values = [] if math.isnan(value) else [value]
             if name in _LATEST:
@@ -56,19 +49,17 @@ class Progress:
             else:
                 add_sums(self.own_unlogged, {name: [sum(values), len(values)]})
 
-    def update_line(self) -> dict[str, Any]:
-        """The last update's line for updates.jsonl."""
-        return self.update | means(self.own_of_update)
-
-    def end_update(self) -> None:
+    def take_update(self) -> dict[str, Any]:
+        """The last update's line for updates.jsonl. Its own numbers then count toward the next record."""
+        line = self.update | means(self.own_of_update)
         add_sums(self.own_unlogged, self.own_of_update)
         self.update = {}
         self.own_of_update = {}
+        return line
 
-    def record(self) -> dict[str, Any]:
-        """The mean of each metric since the last record."""
-        return means(self.own_unlogged) | {name: x[0] if x else None for name, x in self.unlogged.items()}
-
-    def start_record(self) -> None:
+    def take_record(self) -> dict[str, Any]:
+        """The mean of each metric since the last record. The next record starts here."""
+        record = means(self.own_unlogged) | {name: x[0] if x else None for name, x in self.unlogged.items()}
         self.unlogged = {}
         self.own_unlogged = {}
+        return record

@@ -11,7 +11,7 @@ from plaingrpo.run_folder import disk, json_values
 
 
 class _Advantages(NamedTuple):
-    """Those of one rollout."""
+    """The advantages of one rollout."""
 
     mean: float | None
     of_tokens: list[list[float]]  # for each turn; empty unless the batch has them by token

@@ -10,7 +10,6 @@ from typing import Any
 from plaingrpo import __version__
 from plaingrpo.chat.source import file_digest
 from plaingrpo.config import Config
-from plaingrpo.config.options import as_list
 from plaingrpo.data.demonstrations import Demonstrations
 from plaingrpo.edits import digest
 from plaingrpo.model import Transformer
@@ -23,6 +22,8 @@ from plaingrpo.run_folder.run_file import FORMAT_VERSION
 from plaingrpo.tasks.task import Task
 
 _LIBRARIES = ("torch", "numpy", "safetensors", "tokenizers")
+_PATHS = ("model", "replay", "chat_template_path", "sft_file", "train_file", "eval_file")
+_FUNCTIONS = ("env", "compute_metrics", "reward", "tools")
 
 
 def describe(
@@ -31,6 +32,7 @@ def describe(
     """The content of config.json. Paths from the directory `start` become absolute, to work from anywhere."""
     options = asdict(cfg)
     inputs = _inputs(task, held_out)
+    inputs["program"] = cfg.program.file.name
     if cfg.eval_holdout and not cfg.replay:
         inputs["data_before_the_split"] = _before_the_split(task, held_out)
     source = task.chat.source
@@ -43,8 +45,9 @@ def describe(
     options["model_revision"] = source.commit if options["model"] else None
     if task.chat.is_dated:
         options["chat_template_date"] = task.chat.date.isoformat()
-    options |= _data_files(options, task, held_out, start)
-    options |= _other_paths(options, start)
+    for name in _PATHS + _FUNCTIONS:
+        options[name] = _absolute(options[name], start, name in _FUNCTIONS)
+    options |= _data_files(options, task, held_out)
 
     # What the run makes of options that were left open. Another run from this file leaves them open again.
     in_use = {
@@ -105,7 +108,7 @@ def _demonstrations(task: Task) -> Demonstrations | None:
     return task.warm_up_data if isinstance(task.warm_up_data, Demonstrations) else None
 
 
-def _data_files(options: dict[str, Any], task: Task, held_out: list[Task], start: Path) -> dict[str, Any]:
+def _data_files(options: dict[str, Any], task: Task, held_out: list[Task]) -> dict[str, Any]:
     """The files that were really read, where an option gave a pattern or a name on the hub."""
     shown = _demonstrations(task)
     read = {
@@ -114,33 +117,20 @@ def _data_files(options: dict[str, Any], task: Task, held_out: list[Task], start
         "eval_file": [origin for held in held_out for origin in held.data.origins],
     }
     found = {}
-    for name, origins in read.items():
-        if options[name]:
-            files = origins or [_absolute(path, start) for path in as_list(options[name])]
+    for name, files in read.items():
+        if options[name] and files:
             found[name] = files if len(files) > 1 else files[0]
     return found
 
 
-def _other_paths(options: dict[str, Any], start: Path) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for name in ("model", "replay", "chat_template_path"):
-        if options[name]:
-            found[name] = _absolute(options[name], start)
-    for name in ("env", "compute_metrics"):
-        if options[name]:
-            found[name] = _absolute_function(options[name], start)
-    for name in ("reward", "tools"):
-        if options[name]:
-            found[name] = [_absolute_function(spec, start) for spec in options[name]]
-    return found
-
-
-def _absolute(path: str, start: Path) -> str:
-    """What is no file, such as a name on the hub, stays as it is."""
-    found = start / Path(path).expanduser()
-    return str(found) if found.exists() else path
-
-
-def _absolute_function(spec: str, start: Path) -> str:
-    file, _, name = spec.rpartition(":")
-    return f"{_absolute(file, start)}:{name}" if file.endswith(".py") else spec
+def _absolute(value: Any, start: Path, is_function: bool = False) -> Any:
+    """What names no file, such as a model on the hub or a built-in reward, stays as it is."""
+    if not value:
+        return value
+    if isinstance(value, list):
+        return [_absolute(x, start, is_function) for x in value]
+    if is_function:
+        file, _, name = value.rpartition(":")
+        return f"{_absolute(file, start)}:{name}" if file.endswith(".py") else value
+    found = start / Path(value).expanduser()
+    return str(found) if found.exists() else value

@@ -30,10 +30,6 @@ _REPLY_WIDTH = 52
 # ---------------------------------------------------------------------------- at the start
 
 
-def opening(cfg: Config, plan: Plan, ranks: int) -> str:
-    return "\n".join([*recipes(cfg), *setting(cfg, plan, ranks)])
-
-
 def recipes(cfg: Config) -> list[str]:
     """What --task and --like stand for."""
     lines = []

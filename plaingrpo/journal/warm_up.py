@@ -1,7 +1,9 @@
 """The warm-up on --sft_file, which is saved and resumed as GRPO's updates are."""
 
+import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from torch.optim import Optimizer
@@ -12,46 +14,45 @@ from plaingrpo.checkpoints.saver import Saver
 from plaingrpo.checkpoints.snapshot import Snapshot, Training
 from plaingrpo.config import Config
 from plaingrpo.console import say
-from plaingrpo.journal.progress import Progress
 from plaingrpo.plan import as_steps
-from plaingrpo.ranks.ranks import Ranks
+from plaingrpo.run_folder import disk
 
 
+@dataclass
 class SavedSteps(supervised.Steps):
-    """`training` gives the tensors to save, once the optimizer is known. `saved` is where to go on from."""
-
-    def __init__(
-        self,
-        batches: Any,
-        cfg: Config,
-        ranks: Ranks,
-        saver: Saver,
-        training: Callable[[Optimizer], Training],
-        saved: Checkpoint | None,
-    ) -> None:
-        super().__init__(batches)
-        self._save_every = as_steps(cfg.save_steps, len(batches))
-        self._ranks = ranks
-        self._saver = saver
-        self._make_training = training
-        self._saved = saved
-
-    def begin(self, optimizer: Optimizer) -> None:
-        self._training = self._make_training(optimizer)
-        if self._saved:
-            self._training.restore(self._saved, self._ranks)
-            self._saver.on_disk = self._saved.path.name
-            self.losses = Progress.from_json(self._saved.content["progress"]).warm_up_losses or []
-            say(
-                f"Resuming from {self._saved.path}: {len(self.losses)} of {len(self)} warm-up steps are done."
-            )
+    cfg: Config
+    saver: Saver
+    make_training: Callable[[Optimizer | None], Training]  # the tensors to save, once the optimizer is known
+    saved: Checkpoint | None  # where to go on from
 
     @contextmanager
-    def updating(self, loss: float) -> Iterator[None]:
-        with self._saver.moving_weights():
+    def running(self, optimizer: Optimizer) -> Iterator[list[float]]:
+        self._training = self.make_training(optimizer)
+        self._losses: list[float] = []
+        if self.saved:
+            self._training.restore(self.saved)
+            self._losses = self.saved.content["progress"]["warm_up_losses"]
+            done = f"{len(self._losses)} of {len(self.batches)} warm-up steps are done"
+            say(f"Resuming from {self.saved.path}: {done}.")
+        yield self._losses
+
+        self._training = self.make_training(None)  # so that the optimizer's memory is freed
+        self._mark()
+        if self._training.ranks.is_main:
+            records = [{"step": step, "loss": loss} for step, loss in enumerate(self._losses, 1)]
+            text = "".join(json.dumps(record) + "\n" for record in records)
+            disk.write(self.saver.folder / "warm-up.jsonl", text.encode())
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        with self.saver.moving_weights():
             yield
-            self.losses.append(loss)
-            self._saver.mark(lambda: Snapshot(self._training, Progress(warm_up_losses=self.losses)))
-        done = len(self.losses)
-        if done % self._save_every == 0 and done < len(self):  # checkpoint-0 follows the last
-            self._saver.save()
+            self._mark()
+        done = len(self._losses)
+        steps = len(self.batches)
+        if done % as_steps(self.cfg.save_steps, steps) == 0 and done < steps:  # checkpoint-0 follows the last
+            self.saver.save()
+
+    def _mark(self) -> None:
+        progress: dict[str, Any] = {"step": 0, "warm_up_losses": list(self._losses)}
+        self.saver.mark(lambda: Snapshot(self._training, progress))

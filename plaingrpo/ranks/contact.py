@@ -35,13 +35,14 @@ _STORE_IS_GONE = "the first node's torchrun is gone"
 
 
 class Contact:
-    """One rank's."""
+    """One rank's connection to the others."""
 
     def __init__(self, rank: int, world: int, timeout: int) -> None:
         self._rank = rank
         self._world = world
         self._timeout = timeout
         self._is_waiting = False
+        self._own_failures: list[str] = []  # what this rank has tried to announce
         self.seconds = 0.0  # spent communicating, or waiting to
 
     @contextmanager
@@ -65,7 +66,7 @@ class Contact:
             dist.destroy_process_group()
 
     def _join(self) -> None:
-        """With gloo. Only the groups that carry a GPU's tensors need NCCL, and those are made later."""
+        """Join with gloo. Only the groups that carry a GPU's tensors need NCCL, and those come later."""
         start_up = timedelta(seconds=max(self._timeout, _START_UP))
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         try:
@@ -121,8 +122,10 @@ class Contact:
     def announce(self, error: BaseException) -> None:
         """Tell the others why the run ends, unless one of them has done that already."""
         first_line = str(error).partition("\n")[0] or repr(error)
+        words = f"on rank {self._rank}: {first_line}"
+        self._own_failures.append(words)
         with suppress(RuntimeError):
-            self._store.compare_set("failure", "", f"on rank {self._rank}: {first_line}")
+            self._store.compare_set("failure", "", words)
 
     def _announced(self) -> str | None:
         try:
@@ -139,7 +142,7 @@ class Contact:
             with suppress(RuntimeError):
                 self._store.set(f"beat{self._rank}", f"{beat} {'waiting' if self._is_waiting else 'busy'}")
             cause = self._announced()
-            if cause and not ending and not cause.startswith(f"on rank {self._rank}:"):
+            if cause and not ending and cause not in self._own_failures:
                 ending = threading.Thread(target=_end, args=[cause, done, last_words], daemon=True)
                 ending.start()
 
@@ -186,7 +189,7 @@ def _end(cause: str, done: threading.Event, last_words: Callable[[], str]) -> No
 
 
 def wait_for(work: Any) -> None:
-    """In short sleeps, since Python cannot handle a signal while it is inside `wait`."""
+    """Wait in short sleeps, since Python cannot handle a signal while it is inside `wait`."""
     pause = _SHORTEST_PAUSE
     while not work.is_completed():
         time.sleep(pause)

@@ -27,12 +27,12 @@ if TYPE_CHECKING:
     from plaingrpo.ranks.sharding import Sharding
 
 _Value = TypeVar("_Value")
-_DTYPES = {name: getattr(torch, name) for name in ("float64", "float32", "bfloat16", "float16")}
+_DTYPES = {str(dtype): dtype for dtype in (torch.float64, torch.float32, torch.bfloat16, torch.float16)}
 _FIRST_TORCH_FOR_FSDP = "2.8"
 
 
 class _Groups(NamedTuple):
-    """Those that carry weights and gradients."""
+    """The process groups that carry weights and gradients."""
 
     trainers: Any
     samplers: Any  # and rank 0, which sends to them
@@ -54,7 +54,6 @@ class Ranks:
         self.world = world
         self.trainers = world - samplers  # they come first
         self.samplers = samplers
-        self.timeout = timeout
         self.is_main = rank == 0
         self.trains = rank < self.trainers
         self.fsdp = fsdp and self.trainers > 1
@@ -67,7 +66,7 @@ class Ranks:
 
     @property
     def seconds(self) -> float:
-        """Spent communicating, or waiting to. FSDP's own exchanges within a pass do not count."""
+        """The time spent communicating, or waiting to, without FSDP's own exchanges within a pass."""
         return self._contact.seconds
 
     # ------------------------------------------------------------------------ sharing the work
@@ -95,7 +94,7 @@ class Ranks:
     # ------------------------------------------------------------------------ sending
 
     def gather(self, value: _Value) -> list[_Value]:
-        """Each rank's value."""
+        """The value that each rank has passed, in the ranks' order."""
         if self.world == 1:
             return [value]
         text = json.dumps(value, default=str)
@@ -112,7 +111,7 @@ class Ranks:
         return self.gather(value)[0]
 
     def agree_on(self, number: Tensor) -> float:
-        """Rank 0's. Under --fsdp, each trainer has a part of it."""
+        """The number as rank 0 has it. Under --fsdp, it is first put together from the trainers' parts."""
         return self.from_main(float(self._gathered(number)))
 
     def sum(self, tensor: Tensor) -> Tensor:
@@ -121,7 +120,7 @@ class Ranks:
         return tensor
 
     def sum_gradients(self, model: nn.Module) -> None:
-        """A sum, not a mean: the token weights are normalised over all ranks already."""
+        """Add the trainers' gradients up. It is no mean, since the token weights cover all ranks already."""
         grads = []
         for p in model.parameters():
             if p.requires_grad and self.trains:
@@ -154,7 +153,7 @@ class Ranks:
         for name, dtype, shape in self.from_main(own_list if self.is_main else []):
             if name not in trained or list(trained[name].shape) != shape:
                 raise UserError(f"rank {self.rank} has no {name} of shape {shape}, which rank 0 sends")
-            buffer = self._gathered(trained[name]).to(_parse_dtype(dtype))
+            buffer = self._gathered(trained[name]).to(_DTYPES[dtype])
             receives = not self.is_main and (to_all or not self.trains)
             if self.is_main or receives:
                 group = groups.everyone if to_all else groups.samplers
@@ -177,7 +176,7 @@ class Ranks:
     # ------------------------------------------------------------------------ --fsdp
 
     def shard(self, model: Transformer) -> None:
-        """Once the weights to train are chosen, and before there is an optimizer."""
+        """Call this once the weights to train are chosen, and before there is an optimizer."""
         if not self.fsdp:
             return
         group = self._groups_for([model.norm.weight]).trainers
@@ -188,11 +187,11 @@ class Ranks:
             self._sharding = Sharding(model, group, saving_group)
 
     def _sharding_of(self, thing: Tensor | nn.Module) -> "Sharding | None":
-        """None for whatever is whole, such as a teacher model of the user's."""
+        """There is none for what is whole, such as a teacher model of the user's."""
         return self._sharding if self._sharding and self._sharding.covers(thing) else None
 
     def deepcopy(self, model: Transformer, shared: dict[int, Any]) -> Transformer:
-        """copy.deepcopy, which FSDP refuses."""
+        """This stands in for copy.deepcopy, which FSDP refuses."""
         sharding = self._sharding_of(model)
         return sharding.sharded_copy(model) if sharding else copy.deepcopy(model, shared)
 
@@ -224,7 +223,7 @@ class Ranks:
             return sharding.gathered(tensor)
 
     def whole(self, tensor: Tensor) -> Tensor:
-        """For saving. If the tensor is sharded, every trainer must call this, from any thread."""
+        """The whole tensor, to save. If it is sharded, every trainer must call this, from any thread."""
         sharding = self._sharding_of(tensor)
         if not sharding:
             return tensor
@@ -294,10 +293,3 @@ def join_ranks(cfg: Config) -> Iterator[Ranks]:
 def _as_rollout(record: dict[str, Any]) -> Rollout:
     turns = [Completion(**turn) for turn in record.pop("turns")]
     return Rollout(turns=turns, **record)
-
-
-def _parse_dtype(name: str) -> torch.dtype:
-    if not isinstance(name, str) or name.removeprefix("torch.") not in _DTYPES:
-        raise UserError(f"{name!r} is not a dtype of weights: expected one of {', '.join(_DTYPES)}")
-    dtype: torch.dtype = _DTYPES[name.removeprefix("torch.")]
-    return dtype

@@ -38,7 +38,7 @@ class Sharding:
         self._shard(model, model.norm.weight.detach())
 
     def _shard(self, model: Transformer, like: Tensor) -> None:
-        """One block at a time. Until its turn, a block's matrices may still lie in their file."""
+        """Shard one block at a time. Until its turn, a block's matrices may still lie in their file."""
         for module in [*model.layers, model]:
             for p in module.parameters():
                 if not isinstance(p, DTensor):
@@ -50,7 +50,7 @@ class Sharding:
             sharded.set_force_sum_reduction_for_comms(True)
 
     def sharded_copy(self, model: Transformer) -> Transformer:
-        """It shares the weights that never move."""
+        """A copy of the model, which shares the weights that never move."""
         twin = copy.deepcopy(self._skeleton)
         self._shard(twin, torch.empty(0, dtype=_weight_dtype(model), device="meta"))
         copies = {p: nn.Parameter(p.detach().clone()) for p in model.parameters() if p.requires_grad}
@@ -59,7 +59,7 @@ class Sharding:
         return twin
 
     def gathered_copy(self, model: Transformer) -> Transformer:
-        """For sampling, where completions end at different times and so the ranks cannot keep in step."""
+        """A whole copy to sample with: completions end at different times, so ranks cannot keep in step."""
         in_blocks = set(model.layers.parameters())
         weights = {}
         for empty, p in zip(self._skeleton.parameters(), model.parameters(), strict=True):
@@ -68,10 +68,8 @@ class Sharding:
         buffers = dict(zip(self._skeleton.buffers(), model.buffers(), strict=True))
         return twins.for_decoding_in_place(_copy_with(self._skeleton, weights | buffers))
 
-    def gathered_for_saving(self, tensor: Tensor) -> Tensor:
-        """Over a group of its own, since a failure may have left the other in the middle of a pass."""
-        if not isinstance(tensor, DTensor):
-            return tensor
+    def gathered_for_saving(self, tensor: Any) -> Tensor:
+        """It uses a group of its own, since a failure may have left the other in the middle of a pass."""
         ours = tensor.to_local().detach().cpu()
         layout: Any = {"shape": tensor.shape, "stride": tensor.stride()}
         return self.gathered(DTensor.from_local(ours, self._saving_mesh, tensor.placements, **layout))
@@ -82,10 +80,8 @@ class Sharding:
     def gathered(self, tensor: Tensor) -> Tensor:
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
-    def slice_like(self, whole: Tensor, sharded: Tensor) -> Tensor:
-        """This rank's slice. Every rank has the whole tensor, so nothing is sent."""
-        if not isinstance(sharded, DTensor):
-            return whole
+    def slice_like(self, whole: Tensor, sharded: Any) -> Tensor:
+        """This rank's slice of a tensor. Every rank has the whole of it, so nothing is sent."""
         everywhere = DTensor.from_local(whole.to(sharded.device), sharded.device_mesh, [Replicate()])
         return everywhere.redistribute(placements=sharded.placements)
 
@@ -100,7 +96,7 @@ class Sharding:
 
 
 def _give_back_large_buffers() -> None:
-    """For good. glibc would keep the room of freed weights, and so undo most of what sharding saves."""
+    """This lasts for the process. glibc would keep freed weights' room, and undo what sharding saves."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _LARGE_BYTES)
 

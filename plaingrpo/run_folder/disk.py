@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import accumulate
+from itertools import accumulate, count
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +65,7 @@ def write(path: Path, content: bytes) -> None:
 
 
 def discard(path: Path) -> None:
-    """Renamed first, so that a half-deleted folder is never taken for a whole one."""
+    """Remove a file or a folder. It is renamed first, so that no half of it is taken for the whole."""
     if path.exists():
         renamed = path.rename(path.with_name(f".old-{path.name}{_UNFINISHED}"))
         _remove(renamed)
@@ -108,18 +108,15 @@ def claim(start: Path, output_dir: str | None, label: str, resume: bool) -> Path
 
 
 def _fresh_folder(parent: Path, name: str) -> Path:
-    """With -2, -3 and so on after the name, if other runs began in the same second."""
+    """A new folder, with -2, -3 and so on after its name if other runs began in the same second."""
+    parent.mkdir(parents=True, exist_ok=True)
     folder = parent / name
-    number = 1
-    while True:
-        try:
-            folder.mkdir(parents=True)
-            return folder
-        except FileExistsError:
-            if not folder.exists():  # what is in the way is higher up
-                raise
-            number += 1
-            folder = parent / f"{name}-{number}"
+    for number in count(2):
+        with suppress(FileExistsError):
+            folder.mkdir()
+            break
+        folder = parent / f"{name}-{number}"
+    return folder
 
 
 @contextmanager
@@ -158,7 +155,7 @@ def append(path: Path, records: Iterable[dict[str, Any]]) -> None:
 
 
 def log_sizes(folder: Path) -> dict[str, int]:
-    """In bytes, of the logs that exist."""
+    """The size in bytes of each log that exists."""
     with writing(folder):
         return {name: (folder / name).stat().st_size for name in LOGS if (folder / name).exists()}
 

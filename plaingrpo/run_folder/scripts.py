@@ -12,13 +12,13 @@ _FIRST = "program.py"
 
 
 def _later_copies(folder: Path) -> dict[int, Path]:
-    """By the number of updates before each, in that order."""
+    """The program-N.py files by their N, in that order."""
     numbers = {path.stem.removeprefix("program-"): path for path in folder.glob("program-*.py")}
     return dict(sorted((int(number), path) for number, path in numbers.items() if number.isdecimal()))
 
 
 def programs(folder: Path) -> list[Path]:
-    """Oldest first. A run from format 1 has none."""
+    """All the copies, oldest first. A run from format 1 has none."""
     return [path for path in (folder / _FIRST, *_later_copies(folder).values()) if path.is_file()]
 
 
