@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from plaingrpo import UserError, core
+from plaingrpo.grpo import Config, train
 
 import helpers
 from diffing import diff, notes, parting, printed
@@ -72,8 +73,8 @@ def test_rounding_agrees_unless_the_tolerance_is_0(base):
     first = run(base)
     second = run(base, per_device_train_batch_size=2, gradient_accumulation_steps=4, logging_steps=2)
     result = diff(first, second)
-    assert result["ok"] and result["step"] is None and result["stage"] is None
-    assert not result["not_compared"] and not result["notes"]
+    assert (result["ok"], result["step"], result["stage"]) == (True, None, None)
+    assert result["not_compared"] == result["notes"] == []
     assert parting(first, second, "--tolerance", 0)
     assert parting(first, first, "--tolerance", 0) is None
 
@@ -98,12 +99,12 @@ def test_the_worst_weight_is_shown(base):
     result = diff(first, second)
     assert (result["step"], result["stage"], result["element"]) == (3, "weights", "model.norm.weight[3]")
     assert result["values"][1] - result["values"][0] == pytest.approx(1e-5)
-    assert parting(first, second, "--tolerance", 1e-6) is None
+    assert parting(first, second, "--tolerance", 1e-5) is None
     weights["model.norm.weight"][3] = math.nan
     save_file(weights, "second/final/model.safetensors")
     assert parting(first, second, "--tolerance", 1) == (3, "weights")
     Path("second/final/model.safetensors").write_text("cut")
-    with pytest.raises(UserError, match="cannot read the weights in second"):
+    with pytest.raises(UserError, match="cannot read"):
         diff(first, second)
 
 
@@ -112,7 +113,7 @@ def test_rounding_that_flips_a_token_is_told_from_other_random_numbers(base, mon
     first = run(options, dtype="float32")
     second = run(options, dtype="bfloat16")
     assert parting(first, second)[1] == "samples"
-    assert "rounding flipped a sampled token" in notes(first, second)
+    assert "rounding flipped" in notes(first, second)
     assert f"--replay {first.path}/rollouts.jsonl" in notes(first, second)
     assert parting(first, run(options, dtype="bfloat16", replay=str(first.path / "rollouts.jsonl"))) is None
 
@@ -123,25 +124,75 @@ def test_rounding_that_flips_a_token_is_told_from_other_random_numbers(base, mon
 
     monkeypatch.setattr(core, "sample", sample_otherwise)
     other = notes(first, run(options, dtype="float32"))
-    assert "rounding" not in other and "--replay" in other
+    assert "rounding" not in other
+    assert "--replay" in other
 
 
 def test_a_later_turn_and_a_reply_are_samples(episodes):
     first = run(episodes, max_steps=1)
     result = diff(first, run(episodes, max_steps=1, max_turns=2))
-    assert result["stage"] == "samples" and "the prompt of turn 3" in result["element"]
+    assert result["stage"] == "samples"
+    assert "turn 3" in result["element"]
 
 
-def test_a_shorter_run_differs_only_if_it_is_finished(base):
+def test_a_shorter_run_differs_whether_it_has_finished_or_crashed(base):
     longer = run(base, lr_scheduler_type="constant")
     shorter = run(base, lr_scheduler_type="constant", max_steps=2)
     result = diff(shorter, longer)
-    assert (result["step"], result["element"], result["values"]) == (3, "the number of updates", [2, 3])
+    assert (result["step"], result["values"], result["notes"]) == (3, [2, 3], [])
     shutil.rmtree(shorter.path / "final")
     with (shorter.path / "updates.jsonl").open("a") as file:
         file.write('{"step": 3, "mode": "train", "lo')  # it is still being written
-    result = diff(shorter, longer)
-    assert result["ok"] and f"the updates after 2: only {longer.path} goes on, to 3" in result["not_compared"]
+    assert diff(shorter, longer)["values"] == [2, 3]
+    assert diff(longer, foreign("crashed", longer.records()[:1]))["values"] == [3, 1]
+
+
+def test_the_old_final_of_a_run_that_went_on_is_left_out(base):
+    options = base | {"lr_scheduler_type": "constant"}
+    stopped = run(options, max_steps=1).path
+    records = train(Config(resume=True, output_dir=stopped, max_steps=9))
+    next(record for record in records if record["step"] == 3)
+    records.close()
+    assert parting(stopped, run(options)) is None
+
+
+# The default rate moves a weight by little more than float32 rounds it.
+SLOW = {"dtype": "float32", "learning_rate": 1e-6, "max_steps": 6}
+
+
+@pytest.mark.parametrize("has_start", [True, False])
+def test_weights_are_judged_by_their_move_at_the_default_rate(base, has_start):
+    options = base | SLOW | {"model": str(shutil.copytree(base["model"], "model"))}
+    first = run(options)
+    options["replay"] = str(first.path / "rollouts.jsonl")
+    exact = run(options, dtype="float64")
+    other_betas = run(options, adam_beta1=0.8)
+    if not has_start:
+        shutil.rmtree("model")
+    assert parting(first, exact) is None
+    assert parting(first, other_betas) == (6, "weights")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_weights_that_never_moved_are_a_whole_move_away(base, dtype):
+    ours = run(base | SLOW)
+    start = load_file(Path(base["model"], "model.safetensors"))
+    untrained = {name: weight.to(dtype) for name, weight in start.items()}
+    result = diff(ours, foreign("theirs", ours.records(), config={"dtype": "bfloat16"}, final=untrained))
+    assert result["stage"] == "weights"
+    assert result["gap"] > 0.9
+
+
+def test_weights_whose_move_is_unknown_are_not_judged():
+    records = [{"step": 1, "loss": 0.1}]
+    foreign("a", records, final={"w": torch.ones(2)})
+    foreign("b", records, final={"w": torch.ones(2) + 1e-3})
+    assert parting("a", "a") is None
+    with pytest.raises(UserError, match="log learning_rate"):
+        diff("a", "b")
+    Path("a/checkpoint-0").mkdir()
+    save_file({"w": torch.zeros(2)}, "a/checkpoint-0/model.safetensors")
+    assert diff("a", "b")["gap"] == pytest.approx(1e-3, rel=0.01)
 
 
 @pytest.mark.parametrize("release", ["run-1", "ed703c2"])
@@ -150,7 +201,9 @@ def test_a_run_of_a_release_is_compared_with_todays(release, padding_idx):
     keep_all = ["--save_steps", 1, "--save_total_limit", 9]
     assert helpers.command("--config", "run/config.json", "--output_dir", "today", *keep_all) == 0
     status, text = printed("run", "today")
-    assert status == 0 and "agree through update 3" in text and "compared in 1 update: weights" in text
+    assert status == 0
+    assert "through update 3" in text
+    assert "1 update: weights" in text
     assert not [name for name in diff("run", "today")["options"] if name.startswith("--")]
     assert helpers.command("--config", "run/config.json", "--output_dir", "other", "--beta", 0.2) == 0
     assert parting("run", "other") == (2, "loss")
@@ -162,7 +215,8 @@ def test_the_means_of_a_run_without_updates_jsonl_are_compared(base):
     (sparse.path / "updates.jsonl").unlink()
     assert parting(sparse, run(options)) is None
     result = diff(sparse, run(options, weight_decay=0.1, replay=str(sparse.path / "rollouts.jsonl")))
-    assert (result["earliest"], result["step"]) == (1, 4) and "uncertain" in result["notes"][0]
+    assert (result["earliest"], result["step"]) == (1, 4)
+    assert "uncertain" in result["notes"][0]
 
 
 # ---------------------------------------------------------------------------- other trainers
@@ -172,8 +226,8 @@ def test_what_both_have_is_compared_and_the_rest_is_listed(base):
     ours = run(base)
     records = [{"step": r["step"], "loss": r["loss"], "lr": 1.0} for r in ours.records()]
     status, text = printed(ours, foreign("theirs", records))
-    assert status == 0 and "compared in 3 updates: loss\n" in text
-    assert "gradient norm: both runs need grad_norm" in text and "other metrics of theirs: lr" in text
+    assert status == 0
+    assert all(words in text for words in ("3 updates: loss", "need grad_norm", "theirs: lr"))
     assert parting(ours, foreign("wrong", changed(records, 2, loss=5))) == (2, "loss")
 
     shutil.copy(ours.path / "config.json", "theirs")  # a copy does not make it one of ours
@@ -191,22 +245,97 @@ def test_their_rollouts_and_weights_take_part(base):
         {key: group[key] for key in ("step", "completion_ids", "advantages")} for group in ours.rollouts
     ]
     weights = ours.weights | {"value_head.weight": torch.zeros(2)}
-    result = diff(ours, foreign("theirs", [], rollouts=groups, final=weights))
-    assert result["ok"] and "1 tensor that only one run has, such as value_head" in result["not_compared"]
+    assert parting(ours, foreign("theirs", [], rollouts=groups, final=weights)) is None
     groups[3]["advantages"][2] += 0.01
     result = diff(ours, foreign("wrong", [], rollouts=groups))
     assert (result["step"], result["stage"], result["element"]) == (2, "advantages", "group 1, completion 2")
     groups[0]["completion_ids"][0] = "text"
-    with pytest.raises(UserError, match=r"bad/rollouts.jsonl: a group of step 0 .* list of token ids"):
+    with pytest.raises(UserError, match=r"bad/rollouts.jsonl.* step 0.* lists"):
         diff(ours, foreign("bad", [], rollouts=groups))
 
 
-@pytest.mark.parametrize("records", [[], [{"step": 1, "accuracy": 1}], [{"step": 9, "loss": 0.9}]], ids=str)
-def test_nothing_in_common_is_never_a_pass(records):
-    with pytest.raises(
-        UserError, match="nothing in common: a logs loss, grad_norm, learning_rate in steps 1"
-    ):
+@pytest.mark.parametrize(
+    "records",
+    [
+        [],
+        [{"step": 1, "accuracy": 1}],
+        [{"step": 9, "loss": 0.9}],
+        [{"step": r["step"], "learning_rate": r["learning_rate"], "train/loss": 9} for r in RECORDS],
+        [RECORDS[0], {"step": 6, "learning_rate": RECORDS[-1]["learning_rate"]}],
+    ],
+    ids=["nothing", "another metric", "another step", "the rate", "the rate at the end"],
+)
+def test_little_in_common_is_never_a_pass(records):
+    with pytest.raises(UserError, match="too little in common"):
         diff(foreign("a", RECORDS), foreign("b", records))
+
+
+@pytest.mark.parametrize("renamed", [slice(1), slice(1, None), slice(None)], ids=str)
+def test_a_tensor_under_another_name_is_never_a_pass(base, renamed):
+    ours = run(base)
+    weights = ours.weights
+    for name in list(weights)[renamed]:
+        weights[f"policy.{name}"] = weights.pop(name)
+    theirs = foreign("theirs", ours.records(), final=weights)
+    for pair in [(ours, theirs), (theirs, ours)]:
+        with pytest.raises(UserError, match="cannot be compared"):
+            diff(*pair)
+
+
+@pytest.mark.parametrize("saved", ["final/model", "adapter/adapter_model"])
+def test_with_lora_the_adapter_or_the_merged_model_will_do(base, saved):
+    ours = run(base, lora_r=2)
+    theirs = foreign("theirs", ours.records(), final=load_file(ours.path / f"{saved}.safetensors"))
+    assert "1 update: weights" in printed(ours, theirs)[1]
+
+
+def test_another_loss_is_a_remark_only_beside_equal_gradient_norms_and_weights(base):
+    ours = run(base)
+    records = [record | {"loss": record["loss"] + 1} for record in ours.records()]
+    assert parting(ours, foreign("equal", records, final=ours.weights)) is None
+    assert "logged loss" in notes(ours, "equal")
+
+    no_norms = [{"step": record["step"], "loss": record["loss"]} for record in records]
+    others = [
+        foreign("no weights", records),
+        foreign("no norms", no_norms, final=ours.weights),
+        foreign("other norm", changed(records, 2, grad_norm=9), final=ours.weights),
+        foreign("other weights", records, final=run(base, adam_beta1=0.8).weights),
+    ]
+    assert [parting(ours, other) for other in others] == 4 * [(1, "loss")]
+
+
+def test_a_clip_without_torchs_constant_is_named(base, monkeypatch):
+    def clip_like_optax(parameters, most, **_):
+        gradients = [p.grad for p in parameters if p.grad is not None]
+        norm = torch.cat([gradient.flatten() for gradient in gradients]).norm()
+        for gradient in gradients:
+            gradient *= min(1, most / norm)
+        return norm
+
+    options = base | {"max_grad_norm": 0.01}
+    ours = run(options)
+    wrong = run(options, adam_beta1=0.8, replay=str(ours.path / "rollouts.jsonl"))
+    assert "optax" not in notes(ours, foreign("wrong", wrong.records(), final=wrong.weights))
+    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", clip_like_optax)
+    like_optax = run(options)
+    theirs = foreign("theirs", like_optax.records(), final=like_optax.weights)
+    assert "optax" in notes(ours, theirs)
+    assert parting(ours, theirs, "--tolerance", 2e-4) is None
+
+
+def test_rewards_in_float32_agree_or_are_named(base):
+    def in_thirds(completion_ids, **_):
+        return [sum(ids) % 4 / 3 for ids in completion_ids]
+
+    def in_float32(completion_ids, **_):
+        return torch.tensor(in_thirds(completion_ids), dtype=torch.float32).tolist()
+
+    ours = run(base, reward=in_thirds)
+    rounded = run(base, reward=in_float32)
+    assert parting(ours, foreign("silent", rounded.records(), final=rounded.weights)) is None
+    theirs = foreign("theirs", rounded.records(), final=rounded.weights, config={"dtype": "float64"})
+    assert "computed in float32" in notes(ours, theirs)
 
 
 def test_a_sparse_record_may_be_a_mean_or_the_last_value():
@@ -219,7 +348,7 @@ def test_a_sparse_record_may_be_a_mean_or_the_last_value():
     )
     result = diff(dense, foreign("wrong", changed(means, 6, loss=0.55)))
     assert (result["earliest"], result["step"], result["stage"]) == (4, 6, "loss")
-    assert "uncertain, since the logs are sparse" in result["notes"][0] and "4 to 6" in result["notes"][0]
+    assert "4 to 6" in result["notes"][0]
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, None, "nan"])
@@ -253,8 +382,7 @@ def test_the_tolerance_widens_for_slow_growth_but_not_for_a_jump():
         return foreign(name, [{"step": n, "grad_norm": 1 + gap(n)} for n in range(1, 71)])
 
     still = norms("still", lambda n: 0)
-    assert "grew slowly" in notes(still, norms("slow", lambda n: 1e-7 * 1.2**n))
-    assert parting(still, "slow") is None
+    assert parting(still, norms("slow", lambda n: 1e-7 * 1.2**n)) is None
     assert parting(still, "slow", "--tolerance", 2e-4) == (42, "gradient norm")
     assert parting(still, norms("jump", lambda n: 1e-3 if n >= 60 else 1e-7)) == (60, "gradient norm")
     assert parting(still, norms("early", lambda n: 3e-5 * n)) == (7, "gradient norm")
@@ -269,7 +397,8 @@ def test_metrics_as_trainers_really_write_them():
     text = "\r\n\r\n".join(map(json.dumps, [*written, {"step": 6, "train_loss": 0.35}]))
     Path(foreign("b", []), "metrics.jsonl").write_text(text, encoding="utf-16", newline="")
     status, text = printed(foreign("a", RECORDS), "b", "--tolerance", 0)
-    assert status == 0 and "compared in 6 updates: loss, gradient norm, learning rate" in text
+    assert status == 0
+    assert text.count("in 6 updates") == 3
 
 
 def test_the_empty_cells_of_an_evaluations_row_are_no_nan():
@@ -280,14 +409,14 @@ def test_the_empty_cells_of_an_evaluations_row_are_no_nan():
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        ({"loss": 1}, 'it needs a "step"'),
+        ({"loss": 1}, "needs 'step'"),
         ({"step": 0, "loss": 1}, "start at 1"),
         ({"step": 1.5, "loss": 1}, "whole number"),
         ({"step": True, "loss": 1}, "step must be a number"),
-        ({"step": 7, "loss": "0,5"}, "loss must be a number, not '0,5'"),
+        ({"step": 7, "loss": "0,5"}, "0,5"),
         ({"step": 7, "loss": [1]}, "loss must be a number"),
-        ({"step": 7, "mode": "validation", "loss": 1}, 'mode must be "train" or "eval"'),
-        ({"step": 2, "loss": 1}, "step 2 has a second loss"),
+        ({"step": 7, "mode": "validation", "loss": 1}, "mode must be"),
+        ({"step": 2, "loss": 1}, "second loss"),
     ],
 )
 def test_an_unclear_line_is_named(record, message):
@@ -299,9 +428,8 @@ def test_mistakes_in_the_command_are_named():
     foreign("a", RECORDS)
     foreign("half", RECORDS, config={"dtype": "half"})
     mistakes = {
-        ("a", "nowhere"): "there is no folder nowhere",
-        ("a", "a/metrics.jsonl"): "no run folder: .* such as a$",
-        ("a", "."): "no run folder: .* such as a$",
+        ("a", "nowhere"): "no run folder",
+        ("a", "a/metrics.jsonl"): "no run folder",
         ("a", "half"): "dtype must be one of",
         ("a", "a", "--tolerance", "-1"): "from 0 up",
         ("a", "a", "--tolerance", "nan"): "from 0 up",
@@ -317,4 +445,5 @@ def test_the_exit_statuses():
     foreign("b", changed(RECORDS, 2, loss=1))
     for other, status in {"a": 0, "b": 1, "c": 2}.items():
         done = helpers.python("-m", "plaingrpo.diff", "a", other)
-        assert done.returncode == status and "Traceback" not in done.stderr
+        assert done.returncode == status
+        assert "Traceback" not in done.stderr

@@ -9,6 +9,7 @@ from plaingrpo import UserError
 from plaingrpo.command.exit import exit_status
 from plaingrpo.command.parser import Parser
 from plaingrpo.console import say
+from plaingrpo.run_folder.json_values import finite
 
 _DESCRIPTION = """\
 Find the first update at which two runs differ, and the first stage within it.
@@ -31,14 +32,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         raise UserError(f"--tolerance must be a number from 0 up, such as 1e-6, not {flags['tolerance']}")
 
     # Only now, so that --help does not wait for torch.
-    from plaingrpo.diff.comparison import Comparison
     from plaingrpo.diff.run import Run
-    from plaingrpo.diff.verdict import as_json, as_text
+    from plaingrpo.diff.verdict import as_json, as_text, compare
 
     first = Run(Path(flags["first"]).expanduser())
     second = Run(Path(flags["second"]).expanduser())
-    comparison = Comparison(first, second, flags["tolerance"])
-    say(json.dumps(as_json(comparison)) if flags["json"] else as_text(comparison))
+    comparison = compare(first, second, flags["tolerance"])
+    say(json.dumps(finite(as_json(comparison))) if flags["json"] else as_text(comparison))
     return 1 if comparison.difference else 0
 
 

@@ -2,19 +2,19 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from plaingrpo import UserError
 from plaingrpo.diff.gap import STAGES, Gap
-from plaingrpo.diff.metrics import METRICS, metric_gaps
+from plaingrpo.diff.metrics import metric_gaps
 from plaingrpo.diff.rollouts import logp_gap, rollout_gaps
 from plaingrpo.diff.run import Run
 from plaingrpo.diff.tolerance import Tolerance
-from plaingrpo.diff.weights import Weights, weight_gap
+from plaingrpo.diff.weights import Weights, refuse_missing, weight_gap, weights_in
+
+_Gaps = Iterator[tuple[int, Gap]]  # each after its update
 
 
-@dataclass(frozen=True)
-class Difference:
+class Difference(NamedTuple):
     step: int  # the update, from 1
     earliest: int  # before `step` if the logs are sparse: the runs may have parted in any update from here
     gap: Gap
@@ -22,115 +22,103 @@ class Difference:
 
 
 class Comparison:
-    """Making one compares the runs. `difference` is then the first one, or None."""
+    """Making one compares the runs as far as both go. `difference` is then the first one, or None."""
 
-    def __init__(self, first: Run, second: Run, tolerance: float | None) -> None:
+    def __init__(self, first: Run, second: Run, tolerance: Tolerance) -> None:
         self.first = first
         self.second = second
-        self.tolerance = Tolerance(first, second, tolerance)
-        self.updates = min(first.last, second.last)  # that both runs have made
+        self.runs = (first, second)
+        self.tolerance = tolerance
+        self.updates = min(first.last, second.last)
         self.compared: dict[str, set[int]] = {stage: set() for stage in STAGES}  # the updates, for each stage
-        self.lone_tensors: set[str] = set()  # that only one run has saved
-        self._weights_seen: set[int] = set()  # the updates after which they agree, saved or as log-probs
+        self.weights_seen: set[int] = set()  # the updates after which they agree, saved or as log-probs
+        self.other_loss: Difference | None = None  # a loss that is only logged in another way
         self._logged = first.records.keys() & second.records.keys()
         self._last_logged = 0  # of those, before the update in hand
-        self._rate = 0.0  # the highest learning rate so far
-
         self.difference = self._first_difference()
-        if not self.difference and not any(self.compared.values()):
-            raise UserError(
-                f"{first} and {second} have nothing in common: {_contents(first)}, and {_contents(second)}. "
-                f"Log some of {', '.join(METRICS)} at the same steps."
-            )
-
-    def saw_weights_after(self, update: int) -> bool:
-        return update in self._weights_seen
 
     def _first_difference(self) -> Difference | None:
+        """Equal trainers can log other losses, so a loss waits for the gradient norm and the weights."""
+        loss = None
         for step, gap in self._gaps():
+            if gap.stage == "loss" and (loss or self.other_loss):
+                continue
             self.compared[gap.stage].add(step)
             if not self.tolerance.allows(gap):
-                return Difference(step, self._earliest(step, gap), gap, self.tolerance.limit(gap))
-        return None
+                difference = Difference(step, self._earliest(step, gap), gap, self.tolerance.limit(gap))
+                if gap.stage != "loss":
+                    return loss or difference
+                loss = difference
+            elif loss and gap.stage == "weights" and loss.step in self.compared["gradient norm"]:
+                self.other_loss = loss
+                loss = None
+        return loss
 
     def _earliest(self, step: int, gap: Gap) -> int:
         """The update after the last one that is known to agree."""
-        agreed = max((n for n in self._logged | self._weights_seen if n < step), default=0)
+        agreed = self._logged | self.weights_seen
         if gap.stage in ("loss", "gradient norm", "learning rate"):  # one of them may be logged less often
-            agreed = max((n for n in self.compared[gap.stage] if n < step), default=0)
-        return agreed + 1
+            agreed = self.compared[gap.stage]
+        return 1 + max((n for n in agreed if n < step), default=0)
 
-    def _gaps(self) -> Iterator[tuple[int, Gap]]:
-        """Each gap with its update, in the order in which things happen. It goes on only if a gap passes."""
-        first = self.first
-        second = self.second
+    def _gaps(self) -> _Gaps:
+        """In the order in which things happen."""
+        first, second = self.runs
         for step in range(1, self.updates + 1):
-            for run in (first, second):
-                self._rate = max(self._rate, run.records.get(step, {}).get("learning_rate", 0))
             yield from self._gaps_in(step)
             if step in first.checkpoints and step in second.checkpoints:
-                yield from self._weight_gaps(step, first.weights(step), second.weights(step))
+                saved = [weights_in(run.checkpoints[step]) for run in self.runs]
+                yield from self._weight_gaps(step, *saved)
             self.tolerance.widen(step)
+        if first.last == second.last:
+            yield from self._weight_gaps(self.updates, first.final_weights(), second.final_weights())
+        elif any(self.compared.values()):
+            element = "the last update that is logged or saved"
+            yield self.updates + 1, Gap("prompts", math.inf, element, (first.last, second.last))
 
-        shorter, longer = sorted((first, second), key=lambda run: run.last)
-        if shorter.has_known_length and 0 < shorter.last < longer.last:
-            gap = Gap("prompts", math.inf, "the number of updates", (first.last, second.last))
-            yield shorter.last + 1, gap
-        elif first.is_finished and second.is_finished and longer.last:
-            yield from self._weight_gaps(longer.last, first.final_weights(), second.final_weights())
-
-    def _gaps_in(self, step: int) -> Iterator[tuple[int, Gap]]:
+    def _gaps_in(self, step: int) -> _Gaps:
         """From the prompts to the learning rate."""
-        gaps = []
-        first_samples = step in self.first.sampling_updates
-        second_samples = step in self.second.sampling_updates
-        if first_samples and second_samples:
-            first = self.first.sampled(step)
-            second = self.second.sampled(step)
-            gaps = rollout_gaps(first, second)
+        gaps: list[Gap] = []
+        is_new = [step in run.sampling_updates for run in self.runs]
+        if all(is_new):
+            sampled = [run.sampled(step) for run in self.runs]
+            gaps += rollout_gaps(*sampled)
             for gap in gaps:  # the log-probs say something only if the prompts agree
                 if gap.stage == "prompts":
                     yield step, gap
-            yield from self._logp_gaps(step, logp_gap(first, second))
-        elif first_samples != second_samples and self._log_all_rollouts():
-            values = ("new", "used again") if first_samples else ("used again", "new")
-            yield step, Gap("prompts", math.inf, "the batch", values)
+            yield from self._logp_gaps(step, logp_gap(*sampled))
+        elif any(is_new) and all(run.is_ours and run.sampling_updates for run in self.runs):
+            yield step, Gap("prompts", math.inf, "whether the batch is new", (is_new[0], is_new[1]))
         if step in self._logged:
-            updates = range(self._last_logged + 1, step + 1)
-            gaps += metric_gaps(self.first.records, self.second.records, updates)
+            gaps += metric_gaps(
+                self.first.records, self.second.records, range(self._last_logged + 1, step + 1)
+            )
             self._last_logged = step
         for gap in sorted(gaps, key=lambda gap: STAGES.index(gap.stage)):
             yield step, gap
 
-    def _log_all_rollouts(self) -> bool:
-        return all(run.is_ours and run.sampling_updates for run in (self.first, self.second))
-
-    def _logp_gaps(self, step: int, gap: Gap | None) -> Iterator[tuple[int, Gap]]:
+    def _logp_gaps(self, step: int, gap: Gap | None) -> _Gaps:
         """Log-probs that agreed at first and now differ show that the update before left other weights."""
         if gap is None:
             return
-        agreed_before = bool(self.compared["samples"])
-        if agreed_before and not self.saw_weights_after(step - 1) and gap.size > self.tolerance.limit(gap):
-            yield step - 1, replace(gap, stage="weights", element=f"in update {step}, {gap.element}")
+        if self.compared["samples"] and step - 1 not in self.weights_seen and not self.tolerance.allows(gap):
+            yield step - 1, gap._replace(stage="weights", element=f"in update {step}, {gap.element}")
         yield step, gap
         # A replay copies its log-probs, and another trainer may have done so too.
-        if all(run.is_ours and not run.config.get("replay") for run in (self.first, self.second)):
-            self._weights_seen.add(step - 1)
+        if all(run.is_ours and not run.config.get("replay") for run in self.runs):
+            self.weights_seen.add(step - 1)
 
-    def _weight_gaps(self, step: int, first: Weights, second: Weights) -> Iterator[tuple[int, Gap]]:
-        if first.stored and second.stored:
-            self.lone_tensors |= first.stored.keys() ^ second.stored.keys()
-        gap = weight_gap(first, second, step, self._rate)
-        if gap:
-            yield step, gap
-            self._weights_seen.add(step)
-
-
-def _contents(run: Run) -> str:
-    logged = set().union(*run.records.values())
-    names = [name for name in METRICS if name in logged]
-    if names:
-        return f"{run} logs {', '.join(names)} in steps {min(run.records)} to {max(run.records)}"
-    if run.other_metrics:
-        return f"{run} logs only {', '.join(run.other_metrics)}"
-    return f"{run} logs no update"
+    def _weight_gaps(self, step: int, first: Weights, second: Weights) -> _Gaps:
+        if not (first and second):
+            return
+        # Another trainer may save more tensors than we do, such as a value head or a tied one twice.
+        if self.first.is_ours or not self.second.is_ours:
+            refuse_missing(first, second)
+        if self.second.is_ours or not self.first.is_ours:
+            refuse_missing(second, first)
+        records = [record for run in self.runs for record in run.records.values()]
+        rates = [record["learning_rate"] for record in records if record.get("learning_rate", -1) >= 0]
+        reach = step * max(rates, default=math.inf)  # Adam moves a weight by about the rate in an update
+        start = self.first.starting_weights() or self.second.starting_weights()
+        yield step, weight_gap(first, second, start, reach, step * self.tolerance.rounding)
+        self.weights_seen.add(step)

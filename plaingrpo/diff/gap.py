@@ -1,18 +1,21 @@
 """How far apart two runs are in one quantity of one update."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 STAGES = ("prompts", "samples", "rewards", "advantages", "loss", "gradient norm", "learning rate", "weights")
 
 
-@dataclass(frozen=True)
-class Gap:
+class Gap(NamedTuple):
     stage: str
     size: float  # relative to the quantity's own scale; infinite where no rounding could explain it
-    element: str  # the worst one, in words
-    values: tuple[object, object]  # of that element, in each run; None where a run lacks it
+    element: str = ""  # the worst one, in words
+    values: tuple[object, object] = (None, None)  # of that element, in each run; None where a run lacks it
     drifts: bool = False  # it depends on the weights, so the rounding of earlier updates adds up in it
+
+
+def size_of(gap: Gap) -> float:
+    return gap.size
 
 
 def relative(a: float, b: float, least_scale: float) -> float:

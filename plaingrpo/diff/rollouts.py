@@ -1,190 +1,125 @@
 """Compares the prompts, samples, rewards and advantages of one update."""
 
 import math
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from plaingrpo import UserError
-from plaingrpo.console import excerpt
-from plaingrpo.data.files import read_rows
-from plaingrpo.diff.gap import Gap, relative
-from plaingrpo.diff.metrics import is_evaluation, number, step_of
-from plaingrpo.run_folder import log_files
+from plaingrpo.diff.gap import Gap, relative, size_of
+from plaingrpo.diff.metrics import number
+from plaingrpo.run_folder.log_files import later_turns
 
-Group = dict[str, Any]  # a line of rollouts.jsonl
+# An update's rollouts: under each key of rollouts.jsonl, a list for each place, such as "group 2".
+Sampled = dict[str, dict[str, list[Any]]]
+# The stage of each key, and what an item of its lists is called.
+KEYS = {
+    "prompt_ids": ("prompts", "token"),
+    "images": ("prompts", "image"),
+    "completion_ids": ("samples", "token"),
+    "rewards": ("rewards", "completion"),
+    "advantages": ("advantages", "completion"),
+}
 _TINY = 1e-6  # rewards or advantages below this are 0 but for rounding
 _FLIP_SHARE = 0.25  # of the partings that other random numbers would cause; rounding causes far fewer
 
 
-@dataclass
-class Sampled:
-    """An update's rollouts. Each value stands under its place, such as "group 2, completion 0".
-
-    Whatever the trainer did not write stays empty.
-    """
-
-    prompts: dict[str, list[int]] = field(default_factory=dict)
-    images: dict[str, list[str]] = field(default_factory=dict)
-    samples: dict[str, list[int]] = field(default_factory=dict)  # and between them an episode's later prompts
-    contexts: dict[str, list[int] | None] = field(default_factory=dict)  # the prompt of each completion
-    logps: dict[str, list[float]] = field(default_factory=dict)
-    rewards: dict[str, float] = field(default_factory=dict)
-    advantages: dict[str, float] = field(default_factory=dict)
-
-    def add(self, place: str, group: Group) -> None:
-        """Raises a ValueError, KeyError, IndexError or TypeError if the line has another form."""
-        if group.get("prompt_ids") is not None:
-            self.prompts[place] = _ids(group["prompt_ids"], "prompt_ids")
+def read_groups(groups: Iterable[dict[str, Any]]) -> Sampled:
+    """Raises a ValueError, LookupError or TypeError if a group has another form."""
+    sampled: Sampled = defaultdict(dict)
+    for index, group in enumerate(groups):
+        place = f"group {index}"
+        if group.get("prompt_ids"):
+            sampled["prompt_ids"][place] = _ids(group["prompt_ids"])
         if group.get("images"):
-            self.images[place] = [Path(path).name for path in _list(group, "images")]
-        all_logps = _list(group, "logps")
-        for n, ids in enumerate(_list(group, "completion_ids")):
+            sampled["images"][place] = [Path(path).name for path in group["images"]]
+        for key in ("rewards", "advantages"):
+            if group.get(key):
+                sampled[key][place] = [number(x, f"each of the {key}") for x in _list(group[key])]
+        for n, ids in enumerate(group.get("completion_ids") or ()):
             completion = f"{place}, completion {n}"
-            self._add_turn(completion, self.prompts.get(place), ids, all_logps[n] if all_logps else None)
-            later = log_files.later_turns(group, n) if group.get("later_turns") else []
-            for turn_number, turn in enumerate(later, 2):
-                prompt = _ids(turn["prompt_ids"], "prompt_ids")
-                self.samples[f"{completion}, the prompt of turn {turn_number}"] = prompt
-                self._add_turn(f"{completion}, turn {turn_number}", prompt, turn["ids"], turn.get("logps"))
-        for n, reward in enumerate(_list(group, "rewards")):
-            self.rewards[f"{place}, completion {n}"] = number(reward, "a reward")
-        for n, advantage in enumerate(_list(group, "advantages")):
-            self.advantages[f"{place}, completion {n}"] = number(advantage, "an advantage")
-
-    def _add_turn(self, place: str, prompt: list[int] | None, ids: Any, logps: Any) -> None:
-        self.samples[place] = _ids(ids, "each list in completion_ids")
-        self.contexts[place] = prompt
-        if logps:
-            if len(logps) != len(ids):
-                raise ValueError("logps must hold a number for each token of the completion")
-            self.logps[place] = [number(logp, "a log-prob") for logp in logps]
+            _add_turn(sampled, completion, ids, group.get("logps") and group["logps"][n])
+            if group.get("later_turns"):
+                for turn_number, turn in enumerate(later_turns(group, n), 2):
+                    later = f"{completion}, turn {turn_number}"
+                    sampled["completion_ids"][_prompt_of(later)] = _ids(turn["prompt_ids"])
+                    _add_turn(sampled, later, turn["ids"], turn.get("logps"))
+    return sampled
 
 
-def _list(group: Group, name: str) -> list[Any]:
-    values = group.get(name)
-    if values is not None and not isinstance(values, list):
-        raise ValueError(f"{name} must be a list, with an entry for each of the group")
-    return values or []
+def _add_turn(sampled: Sampled, place: str, ids: Any, logps: Any) -> None:
+    sampled["completion_ids"][place] = _ids(ids)
+    if logps:
+        if len(logps) != len(ids):
+            raise ValueError("logps must hold a number for each token of the completion")
+        sampled["logps"][place] = [number(logp, "a log-prob") for logp in logps]
 
 
-def _ids(value: Any, name: str) -> list[int]:
-    if not isinstance(value, list) or any(type(token) is not int for token in value):
-        raise ValueError(f"{name} must be a list of token ids, not {excerpt(repr(value), 40)}")
+def _prompt_of(place: str) -> str:
+    """A later turn's prompt follows from the samples, so it stands among them."""
+    return f"the prompt of {place}"
+
+
+def _list(value: Any) -> list[Any]:
+    if not isinstance(value, list):
+        raise ValueError("ids, rewards and advantages must be lists")
     return value
 
 
-def read_foreign(path: Path) -> dict[int, list[Group]]:
-    """Another trainer's training groups, under the number of updates done when they were sampled."""
-    groups: dict[int, list[Group]] = {}
-    for line, group in read_rows(path, ()):
-        try:
-            if not is_evaluation(group):
-                groups.setdefault(step_of(group), []).append(group)
-        except ValueError as error:
-            raise UserError(f"{path}, line {line}: {error}.") from error
-    return groups
+def _ids(value: Any) -> list[int]:
+    if any(type(token) is not int for token in _list(value)):
+        raise ValueError("token ids must be whole numbers")
+    return list(value)
 
 
-# ---------------------------------------------------------------------------- comparing
-
-
-def rollout_gaps(first: Sampled, second: Sampled) -> list[Gap]:
-    """A gap for each thing that both runs wrote."""
-    gaps = []
-    if first.prompts and second.prompts:
-        gaps.append(_first_unequal("prompts", "token", first.prompts, second.prompts))
-    if first.images and second.images:
-        gaps.append(_first_unequal("prompts", "image", first.images, second.images))
-    if first.samples and second.samples:
-        gaps.append(_first_unequal("samples", "token", first.samples, second.samples))
-    if first.rewards and second.rewards:
-        gaps.append(_worst("rewards", first.rewards, second.rewards))
-    if first.advantages and second.advantages:
-        gaps.append(_worst("advantages", first.advantages, second.advantages))
-    return gaps
-
-
-def _first_unequal(stage: str, item: str, first: dict[str, list[Any]], second: dict[str, list[Any]]) -> Gap:
-    for place in first | second:
-        a = first.get(place, [])
-        b = second.get(place, [])
-        if a != b:
-            n = _shared_length(a, b)
-            return Gap(stage, math.inf, f"{place}, {item} {n}", (_at(a, n), _at(b, n)))
-    return Gap(stage, 0.0, "", (None, None))
-
-
-def _at(values: list[Any], n: int) -> Any:
-    return values[n] if n < len(values) else None
-
-
-def _shared_length(a: list[Any], b: list[Any]) -> int:
-    for n, (x, y) in enumerate(zip(a, b, strict=False)):
-        if x != y:
-            return n
-    return min(len(a), len(b))
-
-
-def _worst(stage: str, first: dict[str, float], second: dict[str, float]) -> Gap:
-    """Relative to the largest value of the update."""
-    sizes = [abs(x) for x in [*first.values(), *second.values()] if math.isfinite(x)]
-    scale = max([_TINY, *sizes])
-    gaps = []
-    for place in first | second:
-        a = first.get(place)
-        b = second.get(place)
-        size = math.inf if a is None or b is None else relative(a, b, scale)
-        gaps.append(Gap(stage, size, place, (a, b)))
-    return max(gaps, key=lambda gap: gap.size)
-
-
-class _Shared(NamedTuple):
-    """The beginning that a completion has in both runs: the same tokens after the same prompt."""
-
-    place: str
-    logps: list[tuple[float, float]]  # of each of those tokens, in each run
-    then_parts: bool
-
-
-def _shared_beginnings(first: Sampled, second: Sampled) -> list[_Shared]:
-    beginnings = []
-    for place in first.logps:
-        if place not in second.logps:
+def rollout_gaps(first: Sampled, second: Sampled) -> Iterator[Gap]:
+    """For each key that both runs wrote: its first unequal id, or else its worst number."""
+    for key, (stage, item) in KEYS.items():
+        if not (first[key] and second[key]):
             continue
-        prompt = first.contexts[place]
-        other_prompt = second.contexts[place]
-        if prompt and other_prompt and prompt != other_prompt:
-            continue
-        length = _shared_length(first.samples[place], second.samples[place])
-        logps = list(zip(first.logps[place][:length], second.logps[place][:length], strict=True))
-        beginnings.append(_Shared(place, logps, first.samples[place] != second.samples[place]))
-    return beginnings
+        items = [x for run in (first, second) for values in run[key].values() for x in values]
+        scale = max([_TINY] + [abs(x) for x in items if type(x) is float and math.isfinite(x)])
+        gaps = [Gap(stage, 0.0)]
+        for place in first[key] | second[key]:
+            for n, (a, b) in enumerate(zip_longest(first[key].get(place, ()), second[key].get(place, ()))):
+                if a != b:
+                    size = relative(a, b, scale) if type(a) is type(b) is float else math.inf
+                    gaps.append(Gap(stage, size, f"{place}, {item} {n}", (a, b)))
+        yield max(gaps, key=size_of)
+
+
+def _shared_tokens(first: Sampled, second: Sampled) -> Iterator[tuple[str, int, float, float]]:
+    """Each token that both runs drew after the same tokens: its place, its index and its two log-probs."""
+    ids = first["completion_ids"]
+    other_ids = second["completion_ids"]
+    for place, logps in first["logps"].items():
+        if place in second["logps"] and ids.get(_prompt_of(place)) == other_ids.get(_prompt_of(place)):
+            for n, (token, other) in enumerate(zip(ids[place], other_ids[place], strict=False)):
+                if token != other:
+                    break
+                yield place, n, logps[n], second["logps"][place][n]
 
 
 def logp_gap(first: Sampled, second: Sampled) -> Gap | None:
-    """The mean gap of the sampler's log-probs, over the tokens that the runs share."""
-    total = 0.0
-    tokens = 0
-    worst = Gap("samples", 0.0, "", (None, None))
-    for shared in _shared_beginnings(first, second):
-        for n, (a, b) in enumerate(shared.logps):
-            size = relative(a, b, 1.0)  # a log-prob's own gap is the relative gap of the probability
-            total += size
-            tokens += 1
-            if size > worst.size:
-                worst = Gap("samples", size, f"the sampler's log-prob of {shared.place}, token {n}", (a, b))
-    if not tokens:
+    """The mean gap of the sampler's log-probs. A log-prob's gap is the relative gap of its probability."""
+    gaps = [
+        Gap("samples", relative(a, b, 1.0), f"the sampler's log-prob of {place}, token {n}", (a, b), True)
+        for place, n, a, b in _shared_tokens(first, second)
+    ]
+    if not gaps:
         return None
-    return Gap("samples", total / tokens, worst.element, worst.values, drifts=True)
+    return max(gaps, key=size_of)._replace(size=sum(map(size_of, gaps)) / len(gaps))
 
 
-def flipped_completions(first: Sampled, second: Sampled) -> int:
-    """How many completions part, if other random numbers would have made far more part. Else 0."""
-    beginnings = _shared_beginnings(first, second)
-    parted = sum(shared.then_parts for shared in beginnings)
-    by_chance = 0.0  # another draw would miss a token of probability p with probability 1 - p
-    for shared in beginnings:
-        by_chance += sum(1 - math.exp(min(logp, 0)) for logp, _ in shared.logps)
-    is_few = by_chance > 0 and parted <= max(1, _FLIP_SHARE * by_chance)
-    return parted if is_few else 0
+def look_flipped(first: Sampled, second: Sampled) -> bool:
+    """Whether a few completions part, where other random numbers would have made far more part."""
+    ids = first["completion_ids"]
+    other_ids = second["completion_ids"]
+    turns = [
+        place for place in first["logps"] if ids.get(_prompt_of(place)) == other_ids.get(_prompt_of(place))
+    ]
+    parted = sum(ids[place] != other_ids.get(place) for place in turns)
+    # Another draw would miss a token of probability p with probability 1 - p.
+    by_chance = sum(1 - math.exp(min(logp, 0)) for _, _, logp, _ in _shared_tokens(first, second))
+    return by_chance > 0 and 0 < parted <= max(1, _FLIP_SHARE * by_chance)

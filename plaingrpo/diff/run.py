@@ -1,16 +1,25 @@
 """What a folder tells of a run, whether we wrote it or another trainer did."""
 
+import math
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import try_to_load_from_cache
+
 from plaingrpo import UserError
+from plaingrpo.checkpoints.model_folders import newest_state
 from plaingrpo.config.reading import read_config
-from plaingrpo.diff import metrics, rollouts
-from plaingrpo.diff.rollouts import Group, Sampled
-from plaingrpo.diff.weights import Weights
+from plaingrpo.config.settings import settings_of
+from plaingrpo.data.files import read_rows
+from plaingrpo.diff.metrics import METRICS, Records, compared_metrics, number
+from plaingrpo.diff.rollouts import Sampled, read_groups
+from plaingrpo.diff.weights import Weights, weights_in
 from plaingrpo.run_folder import disk, log_files, run_file
 
+_Row = dict[str, Any]
 _OUR_LINE = re.compile(rb'\{"step": \d+, "mode": "')
 
 
@@ -18,92 +27,111 @@ class Run:
     """Updates count from 1 here. Rollouts and weights can be large, so they are read one update at a time."""
 
     def __init__(self, folder: Path) -> None:
+        if not (folder / "metrics.jsonl").is_file():
+            raise UserError(f"{folder} is no run folder: name a folder that holds a metrics.jsonl")
         self.folder = folder
-        _check_folder(folder)
         self.is_ours = _is_ours(folder)
-        self.config: dict[str, Any] = {}
-        self.other_metrics: list[str] = []
-        self._foreign_groups: dict[int, list[Group]] = {}
-        self._our_groups: log_files.Rollouts | None = None
+        self.config: _Row = {}
+        self.records: Records = {}
+        self.other_metrics: set[str] = set()
+        numbered = {path.name.removeprefix("checkpoint-"): path for path in disk.checkpoints(folder)}
+        self.checkpoints = {int(n): path for n, path in numbered.items() if n.isdigit()}  # not the warm-up's
+        self._groups: dict[int, list[_Row]] = {}  # another trainer's, under the number of updates done
         if self.is_ours:
-            self.config = run_file.read_run(folder)
-            self.records = _our_records(folder)
-            self._our_groups = log_files.Rollouts(folder, "train")
+            self._read_ours()
         else:
-            self.records, self.other_metrics = metrics.read_foreign(folder / "metrics.jsonl")
-            if (folder / "config.json").exists():
-                self.config = read_config(folder / "config.json")
-            if (folder / "rollouts.jsonl").exists():
-                self._foreign_groups = rollouts.read_foreign(folder / "rollouts.jsonl")
-
-        steps = self._our_groups.offsets if self._our_groups else self._foreign_groups
-        self.sampling_updates = {done + 1 for done in steps}
-        self.checkpoints: dict[int, Path] = {}
-        for path in disk.checkpoints(folder):
-            number = path.name.removeprefix("checkpoint-")
-            if number.isdigit() and int(number):  # the others are from before the first update
-                self.checkpoints[int(number)] = path
-        self.last = max([0, *self.records, *self.checkpoints])
-        if not self.is_ours:  # our own rollouts may end in an update that was never finished
-            self.last = max([self.last, *self.sampling_updates])
+            self._read_foreign()
+        self.last = max([0, *self.records, *self.checkpoints, *(done + 1 for done in self._groups)])
 
     def __str__(self) -> str:
         return str(self.folder)
 
-    @property
-    def is_finished(self) -> bool:
-        """Whether final/ holds its last weights. A resumed run keeps the old final/ until it ends again."""
-        is_under_way = self.is_ours and self.last < self.config.get("max_steps", 0)
-        return (self.folder / "final").is_dir() and not is_under_way
+    def _read_ours(self) -> None:
+        self.config = run_file.read_run(self.folder)
+        self._index = log_files.Rollouts(self.folder, "train")
+        self.sampling_updates = {done + 1 for done in self._index.offsets}
+        updates = {row["step"]: row for row in log_files.metrics(self.folder, "updates.jsonl")}
+        previous = 0
+        for row in log_files.metrics(self.folder):
+            if row["mode"] == "train":
+                # A mean over several updates is used only where their own numbers are not logged.
+                if row["step"] == previous + 1 or row["step"] not in updates:
+                    updates[row["step"]] = row
+                previous = row["step"]
+        with _errors_at(f"the metrics of {self}"):
+            self.records = {_step(row): compared_metrics(row) for row in updates.values()}
 
-    @property
-    def has_known_length(self) -> bool:
-        """Whether it made exactly `last` updates. A sparse log may end before its run does."""
-        return self.is_finished and (self.is_ours or len(self.records) == self.last > 0)
+    def _read_foreign(self) -> None:
+        if (self.folder / "config.json").exists():
+            self.config = read_config(self.folder / "config.json")
+        for place, row in _rows(self.folder / "metrics.jsonl"):
+            with _errors_at(place):
+                if _is_training(row):
+                    self._add_metrics(_step(row), compared_metrics(row))
+                    self.other_metrics |= row.keys() - {*METRICS, "step", "mode"}
+        for place, row in _rows(self.folder / "rollouts.jsonl"):
+            with _errors_at(place):
+                if _is_training(row):
+                    self._groups.setdefault(_step(row), []).append(row)
+        self.sampling_updates = {done + 1 for done in self._groups}
+
+    def _add_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        """A step may have several lines."""
+        for name, value in metrics.items():
+            if step == 0:
+                raise ValueError(
+                    f"{name} is logged at step 0, but a step counts the updates done: start at 1"
+                )
+            record = self.records.setdefault(step, {})
+            earlier = record.get(name, math.nan)
+            if math.isnan(earlier):
+                record[name] = value
+            elif value != earlier and not math.isnan(value):
+                raise ValueError(
+                    f"step {step} has a second {name}: {value} after {earlier}. Log each update once, with its "
+                    'micro-batches added up, in a fresh file for each run. Give an evaluation "mode": "eval"'
+                )
 
     def sampled(self, update: int) -> Sampled:
         done = update - 1
-        sampled = Sampled()
-        try:
-            groups = self._our_groups.groups(done) if self._our_groups else self._foreign_groups[done]
-            for n, group in enumerate(groups):
-                sampled.add(f"group {n}", group)
-        except UserError:
-            raise
-        except (ValueError, LookupError, TypeError) as error:
-            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-            raise UserError(
-                f"{self}/rollouts.jsonl: a group of step {done} cannot be read: {cause}."
-            ) from error
-        return sampled
-
-    def weights(self, update: int) -> Weights:
-        checkpoint = self.checkpoints[update]
-        our_file = checkpoint / "tensors.safetensors"
-        if our_file.exists() and (checkpoint / "state.json").exists():
-            return Weights([our_file], prefix="model.")  # beside the optimizer's state, and more
-        return Weights(sorted(checkpoint.glob("*.safetensors")))
+        with _errors_at(f"{self}/rollouts.jsonl, a group of step {done}"):
+            return read_groups(self._index.groups(done) if self.is_ours else self._groups[done])
 
     def final_weights(self) -> Weights:
-        return Weights([*self.folder.glob("final/*.safetensors"), *self.folder.glob("adapter/*.safetensors")])
+        """Empty for a run of ours that is under way, and still has the final/ of an earlier end."""
+        may_go_on = self.is_ours and self.last != self.config["max_steps"]
+        if may_go_on and newest_state(self.folder).name != "final":
+            return {}
+        return weights_in(self.folder / "final", self.folder / "adapter")
 
+    def starting_weights(self) -> Weights:
+        """As far as this machine has them. Nothing is downloaded."""
+        folders = [self.folder / "checkpoint-0", self.folder / "start"]
+        model = self.is_ours and self.config["model"]
+        if model and self.config.get("model_revision"):  # it came from the hub
+            model = try_to_load_from_cache(model, "config.json", revision=self.config["model_revision"])
+            model = isinstance(model, str) and Path(model).parent
+        if model:
+            folders.append(Path(model))
+        for folder in folders:
+            if folder.is_dir():
+                return weights_in(folder, folder / "adapter")
+        return {}
 
-def _check_folder(folder: Path) -> None:
-    if (folder / "metrics.jsonl").is_file():
-        return
-    if not folder.exists():
-        raise UserError(f"there is no folder {folder}: check the path")
-    message = f"{folder} is no run folder: name a folder that holds a metrics.jsonl"
-    for nearby in [*sorted(folder.glob("*")), *sorted(folder.glob("runs/*")), folder.parent]:
-        if (nearby / "metrics.jsonl").is_file():
-            raise UserError(f"{message}, such as {nearby}")
-    raise UserError(message)
+    def settings(self) -> _Row:
+        """What it was started with."""
+        if not self.is_ours:
+            return settings_of(self.config, None)
+        settings = settings_of(self.config, self.folder)
+        # These only change the rounding, but a diff may see that.
+        settings |= {"--device": self.config.get("device"), "ranks": self.config.get("ranks", 1)}
+        return settings | {f"the version of {name}": x for name, x in self.config.get("versions", {}).items()}
 
 
 def _is_ours(folder: Path) -> bool:
     """Another trainer may have copied a golden run's config.json, so the logs must be in our form too."""
     logs = [folder / name for name in disk.LOGS if (folder / name).is_file()]
-    if not run_file.is_run(folder) or logs == [folder / "metrics.jsonl"]:
+    if not run_file.is_run(folder) or len(logs) == 1:
         return False
     for path in logs:
         with path.open("rb") as file:
@@ -113,18 +141,34 @@ def _is_ours(folder: Path) -> bool:
     return True
 
 
-def _our_records(folder: Path) -> metrics.Records:
-    """Each update's own numbers, where they are logged. The oldest runs have only means of several."""
-    logged = {record["step"]: record for record in log_files.metrics(folder) if record["mode"] == "train"}
-    updates = {record["step"]: record for record in log_files.metrics(folder, "updates.jsonl")}
-    for step, record in logged.items():
-        is_of_one_update = step == 1 or step - 1 in logged
-        if is_of_one_update or step not in updates:
-            updates[step] = record
-    records = {}
-    for record in updates.values():
-        try:
-            records[metrics.step_of(record)] = metrics.compared_metrics(record)
-        except ValueError as error:
-            raise UserError(f"the metrics of {folder} are damaged: {error}") from error
-    return dict(sorted(records.items()))
+def _rows(path: Path) -> Iterator[tuple[str, _Row]]:
+    """Each row of another trainer's log, after its place in words."""
+    if path.exists():
+        for line, row in read_rows(path, ()):
+            yield f"{path}, line {line}", row
+
+
+@contextmanager
+def _errors_at(place: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        raise UserError(f"{place}: it needs {error}.") from error
+    except (ValueError, IndexError, TypeError) as error:
+        raise UserError(f"{place}: {error}.") from error
+
+
+def _step(row: _Row) -> int:
+    step = number(row["step"], "step")
+    if not step.is_integer() or step < 0:
+        raise ValueError(f"step must be a whole number from 0 up, not {step}")
+    return int(step)
+
+
+def _is_training(row: _Row) -> bool:
+    if row.get("mode") not in (None, "train", "eval"):
+        raise ValueError('mode must be "train" or "eval"')
+    # A log that was saved as a table has a null loss in the row of each evaluation. That is no NaN.
+    filled = [name for name, value in row.items() if value is not None]
+    has_only_eval = any(name.startswith("eval_") for name in filled) and not METRICS.keys() & filled
+    return row.get("mode") != "eval" and not has_only_eval

@@ -1,84 +1,166 @@
-"""A comparison in words, and as JSON."""
+"""What a comparison comes to: where the runs part, where to look for the cause, and what was left out."""
 
 import json
 import math
 from typing import Any
 
+from plaingrpo import UserError
+from plaingrpo.config.settings import differing_settings
 from plaingrpo.console import count, excerpt
 from plaingrpo.diff.comparison import Comparison, Difference
-from plaingrpo.diff.not_compared import not_compared
-from plaingrpo.diff.notes import notes
-from plaingrpo.diff.settings import differing_settings
-from plaingrpo.run_folder import json_values
+from plaingrpo.diff.gap import STAGES
+from plaingrpo.diff.rollouts import look_flipped
+from plaingrpo.diff.run import Run
+from plaingrpo.diff.tolerance import AT_FIRST, Tolerance, coarsest_precision
+
+_NEEDS = {
+    "prompts": "prompt_ids in rollouts.jsonl",
+    "samples": "completions/mean_length in metrics.jsonl or completion_ids in rollouts.jsonl",
+    "rewards": "reward in metrics.jsonl or rewards in rollouts.jsonl",
+    "advantages": "advantages in rollouts.jsonl",
+    "loss": "loss in metrics.jsonl",
+    "gradient norm": "grad_norm in metrics.jsonl",
+    "learning rate": "learning_rate in metrics.jsonl",
+    "weights": "safetensors in final/ or checkpoint-N/",
+}
+_OPTIMIZER = "the optimizer: its betas, epsilon, bias correction and weight decay, or the gradient's clipping"
+_CARRIED_OVER = "what else an update hands on: a gradient that is not cleared, π_old, or the reference"
 
 
-def as_json(comparison: Comparison) -> Any:
+def compare(first: Run, second: Run, tolerance: float | None) -> Comparison:
+    """Runs agree only if something that training computed was compared, up to their last update."""
+    comparison = Comparison(first, second, Tolerance(coarsest_precision(first, second), tolerance))
+    last = comparison.updates
+    if not (
+        comparison.difference or _has_trained(comparison, last) or last in comparison.compared["weights"]
+    ):
+        cause = (
+            f"{first} and {second} have too little in common: at the last step, both need a loss, "
+            "a grad_norm or weights. Not compared:"
+        )
+        raise UserError("\n  ".join([cause, *_not_compared(comparison)]))
+    return comparison
+
+
+def _has_trained(comparison: Comparison, step: int) -> bool:
+    """Whether an update's loss or gradient norm was compared. Before the first difference, they agreed."""
+    return step in comparison.compared["loss"] | comparison.compared["gradient norm"]
+
+
+def _not_compared(comparison: Comparison) -> list[str]:
+    """If the runs differ, only an earlier stage could be where that began."""
+    difference = comparison.difference
+    stages = STAGES[: STAGES.index(difference.gap.stage)] if difference else STAGES
+    missing = [
+        f"{stage}: both runs need {_NEEDS[stage]}" for stage in stages if not comparison.compared[stage]
+    ]
+    for run in comparison.runs:
+        if run.other_metrics:
+            missing.append(f"the other metrics of {run}: {', '.join(sorted(run.other_metrics))}")
+    return missing
+
+
+def _notes(comparison: Comparison) -> list[str]:
+    notes = []
+    if comparison.other_loss:
+        notes.append(
+            f"The logged loss differs from update {comparison.other_loss.step} on, but its gradient norm and "
+            "weights agree. So it is only written in another way, as −A log π is for −A times the ratio."
+        )
+    difference = comparison.difference
+    if not difference:
+        return notes
+    if difference.earliest < difference.step:
+        notes.append(
+            "The step is uncertain, since the logs are sparse: the runs may have parted in any update "
+            f"from {difference.earliest} to {difference.step}, and at another stage. Log every update."
+        )
+    if _agree_in_float32(comparison):
+        notes.append(
+            "At float32's tolerance the runs agree to the end. Something may be computed in float32, as "
+            "TRL's rewards and transformers' norms are. Or a tiny constant differs: torch's clip adds 1e-6 "
+            f"to the gradient's norm, and optax's does not. To accept that, give --tolerance {AT_FIRST['float32']}."
+        )
+    return notes + _causes(comparison, difference)
+
+
+def _agree_in_float32(comparison: Comparison) -> bool:
+    """Whether another trainer has only failed the test of float64."""
+    if comparison.tolerance.precision != "float64" or all(run.is_ours for run in comparison.runs):
+        return False
+    return not Comparison(*comparison.runs, Tolerance("float32", AT_FIRST["float32"])).difference
+
+
+def _causes(comparison: Comparison, difference: Difference) -> list[str]:
+    step = difference.step
+    stage = difference.gap.stage
+    causes = []
+    sampled = [run for run in comparison.runs if step in run.sampling_updates]
+    if sampled and stage in ("prompts", "samples") and step <= comparison.updates:
+        causes.append(
+            "Runs that sample other tokens part for good. To compare the rest, train one on the other's "
+            f"samples, with --replay {sampled[0]}/rollouts.jsonl."
+        )
+    is_a_token = stage == "samples" and not difference.gap.drifts
+    if is_a_token and len(sampled) == 2 and look_flipped(*(run.sampled(step) for run in sampled)):
+        flip = "It looks as if rounding flipped a sampled token: most completions agree, and so do the log-probs."
+        return [flip, *causes]
+
+    if stage == "weights" and _has_trained(comparison, step):
+        causes.append(f"Update {step} agrees up to its weights. That points at {_OPTIMIZER}.")
+    elif stage in ("samples", "loss", "gradient norm") and _has_trained(comparison, step - 1):
+        if step - 1 not in comparison.weights_seen:
+            causes.append(f"Update {step - 1} agrees, and the next does not. That points at {_OPTIMIZER}.")
+        if not is_a_token:
+            causes.append(
+                f"If the weights agree before update {step}, look at the objective, and at {_CARRIED_OVER}."
+            )
+    return causes
+
+
+def as_json(comparison: Comparison) -> dict[str, Any]:
     difference = comparison.difference
     result: dict[str, Any] = dict.fromkeys(("ok", "step", "stage", "earliest", "element", "values", "gap"))
-    result["ok"] = difference is None
-    result["tolerance"] = comparison.tolerance.now
+    result |= {"ok": difference is None, "tolerance": comparison.tolerance.now}
     if difference:
-        gap = difference.gap
-        result |= {"step": difference.step, "stage": gap.stage, "earliest": difference.earliest}
-        result |= {"element": gap.element, "values": list(gap.values), "gap": gap.size}
-        result["tolerance"] = difference.limit
-    result["updates"] = comparison.updates
-    result["notes"] = notes(comparison)
-    result["not_compared"] = not_compared(comparison)
-    settings = differing_settings(comparison.first, comparison.second)
-    result["options"] = {name: list(values) for name, values in settings.items()}
-    return json_values.finite(result)
+        step, earliest, gap, limit = difference
+        result |= {"step": step, "stage": gap.stage, "earliest": earliest, "element": gap.element}
+        result |= {"values": list(gap.values), "gap": gap.size, "tolerance": limit}
+    return result | {
+        "updates": comparison.updates,
+        "notes": _notes(comparison),
+        "not_compared": _not_compared(comparison),
+        "options": differing_settings(comparison.first.settings(), comparison.second.settings()),
+    }
 
 
 def as_text(comparison: Comparison) -> str:
-    difference = comparison.difference
-    lines = _parting(comparison, difference) if difference else _agreement(comparison)
-    lines += notes(comparison)
-    settings = differing_settings(comparison.first, comparison.second)
-    if settings:
+    result = as_json(comparison)
+    if comparison.difference:
+        step, _, gap, _ = comparison.difference
+        lines = [f"The runs first differ at update {step}, in the {gap.stage}.", f"  {gap.element}:"]
+        lines += [f"    {_shown(x)} in {run}" for run, x in zip(comparison.runs, gap.values, strict=True)]
+        size = gap.size
+    else:
+        lines = [f"The runs agree through update {comparison.updates}."]
+        for stage, updates in comparison.compared.items():
+            if updates:
+                lines.append(f"  compared in {count(len(updates), 'update')}: {stage}")
+        size = comparison.tolerance.largest_gap
+    if math.isfinite(size):
+        lines.append(
+            f"  gap {size:.2g}, tolerance {result['tolerance']:.2g}, in {comparison.tolerance.precision}"
+        )
+    lines += result["notes"]
+    if result["options"]:
         lines.append("Options and inputs that differ:")
-        lines += [f"  {name}: {_shown(a)} and {_shown(b)}" for name, (a, b) in settings.items()]
-    missing = not_compared(comparison)
-    if missing:
-        lines.append("Not compared:")
-        lines += [f"  {words}" for words in missing]
+        lines += [f"  {name}: {_shown(a)} and {_shown(b)}" for name, (a, b) in result["options"].items()]
+    if result["not_compared"]:
+        lines.append("\n  ".join(["Not compared:", *result["not_compared"]]))
     return "\n".join(lines)
 
 
 def _shown(value: Any) -> str:
-    if value is None:
-        return "none"
     if isinstance(value, float) and math.isnan(value):
         return "no finite number"  # a log's null, NaN and Infinity are all read as NaN
-    return excerpt(json.dumps(value, ensure_ascii=False, default=str), 80)
-
-
-def _agreement(comparison: Comparison) -> list[str]:
-    stages: dict[int, list[str]] = {}  # under the number of updates in which they were compared
-    for stage, updates in comparison.compared.items():
-        if updates:
-            stages.setdefault(len(updates), []).append(stage)
-    lines = [f"The runs agree through update {comparison.updates}."]
-    lines += [f"  compared in {count(n, 'update')}: {', '.join(names)}" for n, names in stages.items()]
-    tolerance = comparison.tolerance
-    return [*lines, f"  largest gap {tolerance.largest_gap:.2g}, {_tolerance(comparison, tolerance.now)}"]
-
-
-def _parting(comparison: Comparison, difference: Difference) -> list[str]:
-    gap = difference.gap
-    lines = [f"The runs first differ at update {difference.step}, in the {gap.stage}.", f"  {gap.element}:"]
-    for run, value in zip((comparison.first, comparison.second), gap.values, strict=True):
-        lines.append(f"    {_shown(value)} in {run}")
-    if math.isfinite(gap.size):
-        lines.append(f"  gap {gap.size:.2g}, {_tolerance(comparison, difference.limit)}")
-    return lines
-
-
-def _tolerance(comparison: Comparison, limit: float) -> str:
-    tolerance = comparison.tolerance
-    if tolerance.is_given:
-        return f"--tolerance {limit:g}"
-    if limit > tolerance.at_first:
-        origin = f"{tolerance.at_first:g} for {tolerance.precision}"
-        return f"tolerance {limit:.2g} ({origin}, widened as the gaps grew)"
-    return f"tolerance {limit:g} (for {tolerance.precision})"
+    return excerpt(json.dumps(value, ensure_ascii=False))
