@@ -147,6 +147,13 @@ def test_a_shorter_run_differs_whether_it_has_finished_or_crashed(base):
     assert diff(longer, foreign("crashed", longer.records()[:1]))["values"] == [3, 1]
 
 
+def test_a_sparse_log_may_end_before_the_final_weights(base):
+    ours = run(base)
+    assert diff(ours, foreign("theirs", ours.records()[1:2], final=ours.weights))["updates"] == 3
+    assert parting(ours, "theirs") is None
+    assert parting(ours, foreign("unsaved", ours.records()[1:2]))
+
+
 def test_the_old_final_of_a_run_that_went_on_is_left_out(base):
     options = base | {"lr_scheduler_type": "constant"}
     stopped = run(options, max_steps=1).path
@@ -200,11 +207,9 @@ def test_a_run_of_a_release_is_compared_with_todays(release, padding_idx):
     shutil.copytree(STORED / release, ".", dirs_exist_ok=True)
     keep_all = ["--save_steps", 1, "--save_total_limit", 9]
     assert helpers.command("--config", "run/config.json", "--output_dir", "today", *keep_all) == 0
-    status, text = printed("run", "today")
-    assert status == 0
-    assert "through update 3" in text
-    assert "1 update: weights" in text
-    assert not [name for name in diff("run", "today")["options"] if name.startswith("--")]
+    result = diff("run", "today")
+    assert (result["step"], result["values"]) == (4, [3, 4])  # it was stopped one update before its end
+    assert not [name for name in result["options"] if name.startswith("--")]
     assert helpers.command("--config", "run/config.json", "--output_dir", "other", "--beta", 0.2) == 0
     assert parting("run", "other") == (2, "loss")
 
@@ -403,7 +408,7 @@ def test_metrics_as_trainers_really_write_them():
 
 def test_the_empty_cells_of_an_evaluations_row_are_no_nan():
     table = [{"step": 1, "loss": None, "eval_loss": 3.0}, {"step": 2, "loss": 0.2, "eval_loss": None}]
-    assert parting(foreign("a", RECORDS), foreign("table", table)) is None
+    assert parting(foreign("a", RECORDS[:2]), foreign("table", table)) is None
 
 
 @pytest.mark.parametrize(
@@ -447,3 +452,10 @@ def test_the_exit_statuses():
         done = helpers.python("-m", "plaingrpo.diff", "a", other)
         assert done.returncode == status
         assert "Traceback" not in done.stderr
+
+
+@pytest.mark.slow
+def test_the_page_shows_what_is_printed():
+    *_, out = helpers.run_page("regression.md")
+    shown = (helpers.ROOT / "docs/regression.md").read_text().split("```text\n")[-1].partition("```")[0]
+    assert set(shown.splitlines()) - {"  ..."} <= set(out.splitlines())

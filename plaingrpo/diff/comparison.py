@@ -70,8 +70,14 @@ class Comparison:
                 saved = [weights_in(run.checkpoints[step]) for run in self.runs]
                 yield from self._weight_gaps(step, *saved)
             self.tolerance.widen(step)
-        if first.last == second.last:
-            yield from self._weight_gaps(self.updates, first.final_weights(), second.final_weights())
+
+        shorter, longer = sorted(self.runs, key=lambda run: run.last)
+        finals = [run.final_weights() for run in self.runs]
+        # A sparse log may end before its run does. The final weights then show how far that went.
+        logs_every_update = 0 < len(shorter.records) == shorter.last
+        if shorter.last == longer.last or (all(finals) and not logs_every_update):
+            self.updates = longer.last
+            yield from self._weight_gaps(self.updates, *finals)
         elif any(self.compared.values()):
             element = "the last update that is logged or saved"
             yield self.updates + 1, Gap("prompts", math.inf, element, (first.last, second.last))

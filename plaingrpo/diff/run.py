@@ -88,8 +88,9 @@ class Run:
                 record[name] = value
             elif value != earlier and not math.isnan(value):
                 raise ValueError(
-                    f"step {step} has a second {name}: {value} after {earlier}. Log each update once, with its "
-                    'micro-batches added up, in a fresh file for each run. Give an evaluation "mode": "eval"'
+                    f"step {step} has a second {name}: {value} after {earlier}. Log each update once, "
+                    "with its micro-batches added up, in a fresh file for each run. "
+                    'Give an evaluation "mode": "eval"'
                 )
 
     def sampled(self, update: int) -> Sampled:

@@ -79,7 +79,8 @@ def _notes(comparison: Comparison) -> list[str]:
         notes.append(
             "At float32's tolerance the runs agree to the end. Something may be computed in float32, as "
             "TRL's rewards and transformers' norms are. Or a tiny constant differs: torch's clip adds 1e-6 "
-            f"to the gradient's norm, and optax's does not. To accept that, give --tolerance {AT_FIRST['float32']}."
+            "to the gradient's norm, and optax's does not. "
+            f"To accept that, give --tolerance {AT_FIRST['float32']}."
         )
     return notes + _causes(comparison, difference)
 
@@ -103,7 +104,7 @@ def _causes(comparison: Comparison, difference: Difference) -> list[str]:
         )
     is_a_token = stage == "samples" and not difference.gap.drifts
     if is_a_token and len(sampled) == 2 and look_flipped(*(run.sampled(step) for run in sampled)):
-        flip = "It looks as if rounding flipped a sampled token: most completions agree, and so do the log-probs."
+        flip = "It looks as if rounding flipped a sampled token: most completions and the log-probs agree."
         return [flip, *causes]
 
     if stage == "weights" and _has_trained(comparison, step):
@@ -112,9 +113,7 @@ def _causes(comparison: Comparison, difference: Difference) -> list[str]:
         if step - 1 not in comparison.weights_seen:
             causes.append(f"Update {step - 1} agrees, and the next does not. That points at {_OPTIMIZER}.")
         if not is_a_token:
-            causes.append(
-                f"If the weights agree before update {step}, look at the objective, and at {_CARRIED_OVER}."
-            )
+            causes.append(f"If the weights agree until then, look at the objective, and at {_CARRIED_OVER}.")
     return causes
 
 

@@ -18,7 +18,7 @@ _WRAPPING = re.compile(r"^((base_model|model|text_model|vision)\.)+|\.(base|base
 
 
 def weights_in(*folders: Path) -> Weights:
-    weights = {}
+    weights: Weights = {}
     for path in [path for folder in folders for path in sorted(folder.glob("*.safetensors"))]:
         # Our checkpoints also hold the optimizer's state, and more.
         prefix = "model." if path.with_name("state.json").exists() else ""
