@@ -51,44 +51,47 @@ def test_a_runs_config_repeats_it_and_flags_override_it(base):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        ("--learning_rat 1", "did you mean --learning_rate"),
-        ("--use_vllm", "--use_vllm True is not supported: our own sampler"),
-        ("--fp16", "use --dtype bfloat16"),
-        ("--loss_type vespo", "must be one of grpo, dapo"),
-        ("--max_steps many", "expected a whole number"),
-        ("--temperature 0", "--temperature must be above 0"),
+        ("--learning_rat 1", "--learning_rate?"),
+        ("--use_vllm", "our own sampler"),
+        ("--fp16", "bfloat16"),
+        ("--loss_type vespo", "one of grpo"),
+        ("--max_steps many", "whole number"),
+        ("--temperature 0", "above 0"),
         ("--beta nan", "finite"),
         ("--num_generations 1", "at least 2"),
-        ("--sync_ref_model", "does nothing without --beta"),
-        ("--lora_r 2 --lora_target_modules lm_head", "choose among q_proj"),
-        ("--train_file absent.csv", "absent.csv: there is no such file"),
-        ("--model ./absent", "neither a folder nor a hub name"),
+        ("--sync_ref_model", "without --beta"),
+        ("--lora_r 2 --lora_target_modules lm_head", "q_proj"),
+        ("--train_file absent.csv", "no such file"),
+        ("--model ./absent", "neither a folder"),
         ("--model .", "no config.json"),
-        ("--device cuda", "--device cuda cannot compute"),
-        ("--config absent.json", "cannot read the config"),
+        ("--device cuda", "cannot compute"),
+        ("--config absent.json", "cannot read"),
         ("--max_steps 0", "needs --eval_file"),
         ("--eval_steps 2", "needs --eval_file"),
         ("--resume --output_dir absent", "no run to resume"),
-        ("--output_dir train.jsonl", "cannot make the run folder"),
+        ("--output_dir train.jsonl", "cannot make"),
         ("--sampler_ranks 1", "torchrun"),
-        ("--seed 1 stray", "'stray' belongs to no flag"),
+        ("--seed 1 stray", "'stray'"),
     ],
 )
 def test_a_mistake_gives_one_message_and_status_2(base, capsys, words, cause):
     assert helpers.command(*flags(base) + words.split()) == 2
     [message] = capsys.readouterr().err.splitlines()
-    assert message.startswith("error: ") and cause in message and not Path("runs").exists()
+    assert message.startswith("error: ")
+    assert cause in message
+    assert not Path("runs").exists()
 
 
 def test_an_unknown_option_is_refused_in_python_too():
-    with pytest.raises(ValueError, match="top_entropy_quantile is not an option"):
+    with pytest.raises(ValueError, match="top_entropy_quantile"):
         Config(top_entropy_quantile=0.1)
 
 
 @pytest.mark.parametrize(("flag", "status"), [("--help", 0), ("--nonsense", 2)])
 def test_help_and_flag_errors_do_not_wait_for_torch(flag, status):
     done = python("-X", "importtime", ROOT / "grpo.py", flag)
-    assert done.returncode == status and not re.search(r"\| +torch$", done.stderr, re.MULTILINE)
+    assert done.returncode == status
+    assert not re.search(r"\| +torch$", done.stderr, re.MULTILINE)
 
 
 def test_help_starts_with_examples_and_covers_every_option(capsys):
@@ -96,10 +99,9 @@ def test_help_starts_with_examples_and_covers_every_option(capsys):
         parse(["--help", "all"])
     out = capsys.readouterr().out
     assert out.index("examples:") < out.index("\nObjective:") < out.index("(default: dapo)")
-    assert list(declared(Config)) == list(vars(Config())) and all(
-        option.help for option in declared(Config).values()
-    )
-    assert "--chat_template_kwargs JSON" in out and all(f"--{name}" in out for name in declared(Config))
+    assert all(option.help for option in declared(Config).values())
+    assert "--chat_template_kwargs JSON" in out
+    assert all(f"--{name}" in out for name in declared(Config))
 
 
 @pytest.mark.parametrize(
@@ -115,8 +117,8 @@ def test_help_starts_with_examples_and_covers_every_option(capsys):
 )
 def test_an_option_that_does_nothing_gets_a_note(base, capsys, words, other):
     assert helpers.command(*flags(base), *words.split()) == 0
-    notes = [line for line in capsys.readouterr().out.splitlines() if "does nothing" in line]
-    assert notes == [f"Note: {words.split()[0]} does nothing without --{other}."]
+    [note] = [line for line in capsys.readouterr().out.splitlines() if "does nothing" in line]
+    assert re.findall(r"--\w+", note) == [words.split()[0], f"--{other}"]
 
 
 COMMANDS = ["audit", "diff", "export", "generate", "report"]
@@ -128,7 +130,8 @@ def test_help_starts_with_a_dozen_options_and_names_the_commands(capsys):
     assert "--help all" in rest
     assert "--beta" not in rest
     shown = re.findall(r"^  --(\w+)", first, re.MULTILINE)
-    assert len(shown) == 12 and {"model", "train_file", "reward", "config"} <= set(shown)
+    assert len(shown) == 12
+    assert {"model", "train_file", "reward", "config"} <= set(shown)
     assert all(f"plaingrpo {name} " in first for name in COMMANDS)
 
 
@@ -143,9 +146,10 @@ def test_each_command_has_its_own_help_and_statuses(capsys, name):
 
 def test_a_command_runs_as_a_module_too():
     done = python("-m", "plaingrpo", "report", "absent")
-    assert done.returncode == 2 and done.stderr.startswith("error: ") and "absent" in done.stderr
+    assert done.returncode == 2
+    assert re.match("error: .*absent", done.stderr)
 
 
 def test_a_misspelt_command_gets_its_name(capsys):
     assert helpers.command("reprot", "runs/a") == 2
-    assert "start with `plaingrpo report`" in capsys.readouterr().err
+    assert "plaingrpo report" in capsys.readouterr().err

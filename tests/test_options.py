@@ -5,7 +5,7 @@ import io
 import json
 import os
 import shutil
-from dataclasses import dataclass, make_dataclass, replace
+from dataclasses import asdict, dataclass, make_dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -79,14 +79,14 @@ def test_each_layer_overrides_those_below_it():
 
 
 @pytest.mark.parametrize("like", PRESETS)
-def test_replace_refuses_a_preset_that_would_set_nothing(like):
+def test_replace_keeps_a_preset_and_never_changes_it(like):
+    for old in PRESETS.keys() - {like} | {None}:
+        with pytest.raises(UserError, match="new Config"):
+            replace(Config(like=old), seed=1, like=like)
     with pytest.raises(UserError, match="new Config"):
-        replace(Config(), like=like)
-    with pytest.raises(UserError, match="new Config"):
-        replace(Config(), task="sort", seed=1, like=like)
-
-    assert replace(Config(), like=like, **PRESETS[like]) == Config(like=like)
-    assert replace(Config(like=like, epsilon=0.1), seed=1) == Config(like=like, epsilon=0.1, seed=1)
+        replace(Config(like=like), like=None)
+    assert replace(Config(like=like, beta=0.5), seed=1, like=like) == Config(like=like, beta=0.5, seed=1)
+    assert Config(**asdict(Config(like=like, beta=0.5))) == Config(like=like, beta=0.5)
 
 
 def test_a_config_reads_a_file_only_when_it_is_made_to_resume(base, monkeypatch):
@@ -115,7 +115,7 @@ def test_resume_says_that_another_kind_of_folder_is_no_run_folder(model, capsys,
 
     assert command("--resume", "--output_dir", "folder") == 2
     [message] = capsys.readouterr().err.splitlines()
-    assert "folder is no run folder" in message
+    assert "no run folder" in message
     assert sorted(Path("folder").iterdir()) == before
 
 

@@ -104,11 +104,7 @@ def _checked_item(name: str, option: Option, value: Any) -> Any:
     if option.choices and value not in option.choices:
         raise UserError(f"--{name} must be one of {', '.join(map(str, option.choices))}, not {_shown(value)}")
     if not _is_of_kind(value, option.kind):
-        hint = (
-            ". In a recipe, put it in quotes"
-            if option.kind is str and isinstance(value, (int, float))
-            else ""
-        )
+        hint = ". In a recipe, put it in quotes" if option.kind is str else ""
         raise UserError(f"--{name}: expected {_EXPECTED[option.kind]}, not {_shown(value)}{hint}")
 
     if option.kind in (int, float) and option.most is not None:

@@ -1,6 +1,6 @@
 """Config: the options of a run, checked and layered."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from plaingrpo import UserError
@@ -19,18 +19,25 @@ class Config(Fields):
     With `resume=True` it reads the options of the run in `output_dir`. Otherwise it reads no file.
     """
 
+    # This is no option. dataclasses.replace hands it on, beside the options that this preset has set.
+    _preset: str | None = field(default=None, repr=False, compare=False)
+
     def __new__(cls, **given: Any) -> Self:
+        like = given.get("like")
+        if given.pop("_preset", like) != like:
+            raise UserError(
+                "dataclasses.replace cannot change like, since it keeps the old objective's options. "
+                f"Make a new Config(like={like!r}, ...)."
+            )
         made = super().__new__(cls)
         if given:  # __init__ cannot tell a default from an equal argument
             vars(made)["_given"] = checked(cls, given)
         return made
 
     def __post_init__(self) -> None:
-        given = vars(self).pop("_given", {})
-        vars(self).update(resolve(type(self), given))
+        values = resolve(type(self), vars(self).pop("_given", {}))
+        vars(self).update(values, _preset=values["like"])
         rules.refuse_contradictions(self)
-        if given.keys() == vars(self).keys() and not self.resume:
-            rules.refuse_a_covered_preset(self)
 
     @property
     def normalizer_in_use(self) -> str:

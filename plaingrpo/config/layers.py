@@ -24,7 +24,8 @@ from plaingrpo.config.presets import PRESETS
 from plaingrpo.console import excerpt, warn
 from plaingrpo.run_folder import run_file
 
-NOT_OPTIONS = ("format_version", "versions", "inputs", "ranks", "derived")  # the rest of a run's config.json
+# The rest of a run's config.json.
+NOT_OPTIONS = ("format_version", "versions", "inputs", "ranks", "derived", "_preset")
 
 # Turning the first on displaces the second, which is another way to say the same thing.
 _ALTERNATIVES = {

@@ -48,7 +48,8 @@ def declared(config: type) -> dict[str, Option]:
 @cache
 def _declared(config: Any) -> dict[str, Option]:
     hints = get_type_hints(config)
-    return {f.name: _describe(f, hints[f.name], _rules_of(config, f.name)) for f in fields(config)}
+    options = [f for f in fields(config) if not f.name.startswith("_")]
+    return {f.name: _describe(f, hints[f.name], _rules_of(config, f.name)) for f in options}
 
 
 def _describe(f: Field[Any], hint: Any, rules: Values) -> Option:

@@ -7,7 +7,7 @@ import re
 from plaingrpo import UserError
 from plaingrpo.config.fields import Fields
 from plaingrpo.config.options import as_list, declared
-from plaingrpo.config.presets import PRESET_NOTES, PRESETS
+from plaingrpo.config.presets import PRESET_NOTES
 from plaingrpo.console import count, excerpt, warn
 
 _CLASHES = [
@@ -58,15 +58,6 @@ def refuse_contradictions(cfg: Fields) -> None:
         raise UserError("--vllm_importance_sampling_clip_min must be below its clip_max")
     if cfg.kl_in == "advantages" and (cfg.kl_estimator != "k1" or cfg.kl_normalizer):
         raise UserError("--kl_in advantages needs --kl_estimator k1, and has no --kl_normalizer")
-
-
-def refuse_a_covered_preset(cfg: Fields) -> None:
-    """dataclasses.replace gives every option, so a new `like` would lie under them all as a mere label."""
-    if cfg.like and not any(getattr(cfg, name) == value for name, value in PRESETS[cfg.like].items()):
-        raise UserError(
-            f"like={cfg.like!r} sets nothing, since all of its options are overridden, as they are by "
-            f"dataclasses.replace. Make a new Config(like={cfg.like!r}, ...), or leave it out."
-        )
 
 
 def _scheduler_kwargs_fit(cfg: Fields) -> bool:

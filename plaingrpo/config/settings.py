@@ -11,7 +11,6 @@ from plaingrpo.run_folder import scripts
 # Options, and their entries among a run's `inputs`.
 _DIGESTS = {"model": "model", "train_file": "train_data", "eval_file": "eval_data", "sft_file": "sft_data"}
 _FUNCTIONS = {"reward": "rewards", "env": "env", "tools": "tools"}  # also those that were passed in Python
-CONTENTS = {f"the content of --{name}" for name in _DIGESTS}  # the settings that are digests of files
 _CODE = "the code of the functions"
 _DIGEST_SHOWN = 12  # characters
 
