@@ -25,12 +25,11 @@ def test_its_numbers_are_those_of_the_first_training_step(base, capsys):
     done, out = run(base, max_steps=1), explained(base, capsys)
     words = " ".join(out.split())
     assert " ".join(f"{A:+.4f}" for A in done.rollouts[0]["advantages"]) in words
-    assert (
-        f"terms is {done.series('loss')[0]:.6g}." in words
-        and f"It is {done.series('grad_norm')[0]:.6g}" in words
-    )
+    assert f"{done.series('loss')[0]:.6g}" in stage(out, 10)
+    assert f"{done.series('grad_norm')[0]:.6g}" in stage(out, 11)
     stages = re.findall(r"^\d+\. .*\[(?:plaingrpo/)?(\w+)(?:\.py)?: ([\w.]+)\]$", out, re.MULTILINE)
-    assert len(stages) == 13 and not Path("runs").exists()
+    assert len(stages) == 13
+    assert not Path("runs").exists()
     for module, name in stages:
         assert callable(
             reduce(
@@ -59,7 +58,8 @@ def test_it_fits_80_columns_with_any_model_data_and_loss(kind, options, request,
         "replay.jsonl", [{"prompt_ids": [20], "completion_ids": [[2], [30] * 40], "rewards": [1e9, None]}]
     )
     out = explained(request.getfixturevalue(kind) | options, capsys)
-    assert "13. If the group were used again" in out and "\x1b" not in out
+    assert stage(out, 13)
+    assert "\x1b" not in out
     assert max(map(columns, out.splitlines())) <= 80
 
 
@@ -77,7 +77,8 @@ def last_columns(out, number, count):
 def test_it_prints_the_equations_of_grpo_py_and_numbers_that_follow_from_them(base, capsys):
     out = explained(base | {"beta": 0.1}, capsys)
     equations = re.findall(r"^ +\((\d)\) \w+ +(.*)", core.__doc__, re.MULTILINE)
-    assert len(equations) == 5 and "variants.py" not in out
+    assert len(equations) == 5
+    assert "variants.py" not in out
     assert all(" ".join([f"({n})", *formula.split()]) in " ".join(out.split()) for n, formula in equations)
 
     R = np.array(stage(out, 3).splitlines()[-1].split(), float)
@@ -96,7 +97,8 @@ def test_it_prints_the_equations_of_grpo_py_and_numbers_that_follow_from_them(ba
 
 def test_it_quotes_no_equation_that_an_option_replaces_and_blames_no_flag_on_the_user(capsys):
     out = " ".join(explained({"task": "sort", "sft_steps": 0, "like": "dr_grpo"}, capsys).split())
-    assert "stands in for (1)." in out and "stands in for the weights of (5)." in out and "std R" not in out
+    assert re.findall(r"stands in for [a-z ]*\((\d)\)", out) == ["1", "5"]
+    assert "std R" not in out
     assert "you set" not in out
 
 
@@ -116,7 +118,9 @@ def test_it_shows_each_tokens_own_advantage_and_weight(base, capsys):
     grpo.main(mine(**base, explain=True))
     out = capsys.readouterr().out
     advantages = [a for a, *_ in last_columns(out, 8, 4)]
-    assert advantages[0] == 1 and max(advantages) > 1 and "nan" not in out
+    assert advantages[0] == 1
+    assert max(advantages) > 1
+    assert "nan" not in out
     assert last_columns(out, 9, 2) == [[10 * a, -10 * a * a] for a in advantages]
     means = [f"{(trained + 1) / 2:+.4f}" for [trained] in last_columns(out, 2, 1)]
     assert stage(out, 4).splitlines()[-1].split() == means

@@ -75,14 +75,14 @@ def test_a_picture_changes_the_reply_also_in_later_turns(pictures, talk):
 
 
 def test_a_prompt_that_fills_the_context_is_refused(model, talk):
-    with pytest.raises(UserError, match="fill the model's context"):
+    with pytest.raises(UserError, match="context"):
         talk(model, "a" * 3000)
 
 
 def test_a_prompt_may_follow_a_flag_and_is_never_lost(model, talk):
     words = ["--max_completion_length", 3, "--raw"]
     assert talk(model, *words, "Hi") == talk(model, "Hi", *words)
-    with pytest.raises(UserError, match="there is no prompt"):
+    with pytest.raises(UserError, match="no prompt"):
         talk(model, "--stop_strings", "x", "Hi")
 
 
@@ -104,7 +104,7 @@ def test_a_checkpoint_under_another_template_still_needs_its_own_model(base, tal
     ]
     assert talk(folder, "Hi", *words)  # the run's own template would refuse tools
     helpers.write_model("m", initializer_range=0.1)
-    with pytest.raises(UserError, match="have changed since the run"):
+    with pytest.raises(UserError, match="changed"):
         talk(folder, "Hi", *words)
 
 

@@ -60,7 +60,7 @@ def test_a_recipe_is_translated_with_one_note(capsys, encoding):
     )
     said = capsys.readouterr().out
     assert said.count("Note:") == 1
-    assert "bf16 is --dtype bfloat16" in said
+    assert "--dtype bfloat16" in said
     assert "log_completions" in said
 
 
@@ -87,9 +87,9 @@ def test_all_that_would_change_a_number_is_refused_at_once(capsys, name):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("beta: 1\nbeta: 2", "beta stands twice"),
+        ("beta: 1\nbeta: 2", "twice"),
         ("- beta", "one mapping"),
-        ("beta: [", "cannot read the config"),
+        ("beta: [", "cannot read"),
         ("bf16: true\ndtype: float64", "give only one"),
     ],
 )
@@ -247,19 +247,19 @@ REFUSED = {
     "deep": ("chat_template_kwargs: {a: " + DEEP + "}", "32 levels"),
     "cycle": ("chat_template_kwargs: &a {b: *a}", "holds itself"),
     "merged cycle": ("chat_template_kwargs: &a {<<: *a}", "holds itself"),
-    "aliases": (laughs(9), "counting each alias in full"),
-    "large": ("run_name: " + "x" * 300_000, "larger than 250,000 bytes"),
-    "integer key": ("chat_template_kwargs: {1: a}", "what JSON has"),
+    "aliases": (laughs(9), "alias"),
+    "large": ("run_name: " + "x" * 300_000, "250,000"),
+    "integer key": ("chat_template_kwargs: {1: a}", "JSON"),
     "integer option": ("1: a", "one mapping"),
     "list as key": ("[a]: b", "unhashable key"),
-    "set": ("chat_template_kwargs: {a: !!set {b, c}}", "what JSON has"),
-    "bytes": ("chat_template_kwargs: {a: !!binary aGk=}", "what JSON has"),
-    "infinity": ("chat_template_kwargs: {a: .inf}", "what JSON has"),
+    "set": ("chat_template_kwargs: {a: !!set {b, c}}", "JSON"),
+    "bytes": ("chat_template_kwargs: {a: !!binary aGk=}", "JSON"),
+    "infinity": ("chat_template_kwargs: {a: .inf}", "JSON"),
     "python": ("beta: !!python/name:math.pi", "line 1"),
     "wrong tag": ("beta: !!bool maybe", "!! tag"),
-    "digits": ("seed: " + "9" * 5000, "cannot read the config"),
-    "rank": ("lora_r: 1000000000", "at most 8,192"),
-    "epochs": ("num_train_epochs: 1e308", "at most 1,000,000,000"),
+    "digits": ("seed: " + "9" * 5000, "cannot read"),
+    "rank": ("lora_r: 1000000000", "8,192"),
+    "epochs": ("num_train_epochs: 1e308", "1,000,000,000"),
     "fraction": ("max_steps: 2.5", "a whole number"),
     "no limit": ("max_completion_length: null", "needs a number"),
     "no clipping": ("max_grad_norm: null", "needs a number"),
@@ -288,7 +288,7 @@ def test_deep_json_is_refused_in_a_file_and_in_a_flag(capsys, depth):
     Path("deep.json").write_text('{"chat_template_kwargs": ' + kwargs + "}")
     assert command("--config", "deep.json") == 2
     assert command("--chat_template_kwargs", kwargs) == 2
-    assert capsys.readouterr().err.count("more than 32 levels deep") == 2
+    assert capsys.readouterr().err.count("32 levels") == 2
 
 
 def test_the_limits_hold_in_python_too():

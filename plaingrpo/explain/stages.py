@@ -189,9 +189,7 @@ def _show_advantages(step: _Step) -> None:
     text = "Each reward minus the " + ("group's mean" if cfg.baseline == "mean" else "mean of the others")
     if cfg.scale_rewards != "none":
         text += f", divided by the {cfg.std_type.replace('_', '-')} standard deviation + {cfg.std_epsilon:g}"
-    if cfg.whiten_advantages:
-        text += ", then whitened"
-    text += "."
+    text += ", then whitened." if cfg.whiten_advantages else "."
     R = batch.rewards[~batch.rewards.isnan()]
     if len(R) > 1 and 1 not in variants.replaced_equations(cfg):
         text += f" Here the mean is {R.mean():.4g}, and the standard deviation {R.std():.4g}."
