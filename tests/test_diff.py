@@ -178,6 +178,7 @@ def test_weights_are_judged_by_their_move_at_the_default_rate(base, has_start):
         shutil.rmtree("model")
     assert parting(first, exact) is None
     assert parting(first, other_betas) == (6, "weights")
+    assert diff(first, other_betas)["options"].keys() == {"--replay", "--adam_beta1"}
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

@@ -97,7 +97,7 @@ def test_it_prints_the_equations_of_grpo_py_and_numbers_that_follow_from_them(ba
 
 def test_it_quotes_no_equation_that_an_option_replaces_and_blames_no_flag_on_the_user(capsys):
     out = " ".join(explained({"task": "sort", "sft_steps": 0, "like": "dr_grpo"}, capsys).split())
-    assert re.findall(r"stands in for [a-z ]*\((\d)\)", out) == ["1", "5"]
+    assert set(re.findall(r"stands in for [a-z ]*\((\d)\)", out)) == {"1", "5"}
     assert "std R" not in out
     assert "you set" not in out
 

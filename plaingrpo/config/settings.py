@@ -12,6 +12,8 @@ from plaingrpo.run_folder import scripts
 _DIGESTS = {"model": "model", "train_file": "train_data", "eval_file": "eval_data", "sft_file": "sft_data"}
 _FUNCTIONS = {"reward": "rewards", "env": "env", "tools": "tools"}  # also those that were passed in Python
 _CODE = "the code of the functions"
+# A replay reads no data, and calls no function.
+NOT_IN_A_REPLAY = ("--train_file", "the content of --train_file", "--reward", "--env", "--tools", _CODE)
 _DIGEST_SHOWN = 12  # characters
 
 

@@ -12,7 +12,7 @@ from huggingface_hub import try_to_load_from_cache
 from plaingrpo import UserError
 from plaingrpo.checkpoints.model_folders import newest_state
 from plaingrpo.config.reading import read_config
-from plaingrpo.config.settings import settings_of
+from plaingrpo.config.settings import NOT_IN_A_REPLAY, settings_of
 from plaingrpo.data.files import read_rows
 from plaingrpo.diff.metrics import METRICS, Records, compared_metrics, number
 from plaingrpo.diff.rollouts import Sampled, read_groups
@@ -124,6 +124,8 @@ class Run:
         if not self.is_ours:
             return settings_of(self.config, None)
         settings = settings_of(self.config, self.folder)
+        if self.config.get("replay"):
+            settings = {name: x for name, x in settings.items() if name not in NOT_IN_A_REPLAY}
         # These only change the rounding, but a diff may see that.
         settings |= {"--device": self.config.get("device"), "ranks": self.config.get("ranks", 1)}
         return settings | {f"the version of {name}": x for name, x in self.config.get("versions", {}).items()}
