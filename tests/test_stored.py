@@ -3,13 +3,14 @@
 import json
 import shutil
 from pathlib import Path
-from unittest import mock
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from plaingrpo import UserError
 from plaingrpo.audit import assert_matches, check, export, load_cases
+from plaingrpo.audit.exporting import one_update
 from plaingrpo.audit.request import FLAGS
 from plaingrpo.report import write_report
 
@@ -26,18 +27,12 @@ def exported(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def as_pinned(tmp_path_factory):
-    """The pinned cases' model has a pad id, whose lookup got no gradient."""
-    with helpers.padding_idx(), mock.patch("plaingrpo.audit.exporting.write_runs"):
-        export(folder := tmp_path_factory.mktemp("golden"))
-    return load_cases(folder)
-
-
 @pytest.mark.parametrize("pinned", CASES, ids=lambda case: case.name)
-def test_our_numbers_have_not_changed(as_pinned, pinned):
-    [today] = [case for case in as_pinned if case.name == pinned.name]
-    assert today.flags == pinned.flags and today.arrays.keys() == pinned.arrays.keys()
+def test_our_numbers_have_not_changed(pinned, padding_idx):
+    """The pinned cases' model has a pad id, whose lookup got no gradient."""
+    old_logps = torch.tensor(pinned["old_logps"]) if "old_logps" in pinned else None
+    today = one_update(STORED / "golden-1", pinned.flags, old_logps)
+    assert today.keys() == pinned.arrays.keys()
     for name in pinned.arrays:
         assert_matches(pinned, name, today[name], tolerance=1e-10)
 
@@ -48,8 +43,15 @@ def test_a_golden_case_is_a_trace_that_passes(case):
     assert check(STORED / f"golden-1/{case.name}.safetensors", model=STORED / "golden-1/model", **flags).ok
 
 
-def test_the_cases_tell_every_branch_apart():
-    assert len({case["updated.model.norm.weight"].tobytes() for case in CASES}) == len(CASES)
+def test_todays_cases_have_the_pinned_flags_and_are_traces_that_pass(exported):
+    for case, pinned in zip(load_cases(exported), CASES, strict=True):
+        assert (case.name, case.flags) == (pinned.name, pinned.flags)
+        flags = {name: value for name, value in case.flags.items() if name in FLAGS}
+        assert check(case.arrays, model=exported / "model", **flags).ok
+
+
+def test_the_cases_tell_every_branch_apart(exported):
+    assert len({case["updated.model.norm.weight"].tobytes() for case in load_cases(exported)}) == len(CASES)
 
 
 def test_a_case_says_which_arrays_it_has():
@@ -134,4 +136,4 @@ def test_a_run_of_d1d86ca_resumes_with_its_batch_and_an_edits_state(padding_idx)
 
 
 def test_a_golden_run_of_d1d86ca_agrees_with_todays(exported):
-    assert helpers.command("diff", STORED / "d1d86ca/golden/runs/paper", exported / "runs/paper") == 0
+    assert helpers.command("diff", STORED / "d1d86ca/golden/paper", exported / "runs/paper") == 0

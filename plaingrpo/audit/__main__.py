@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from plaingrpo.audit.checking import check
-from plaingrpo.audit.exporting import export
-from plaingrpo.audit.probe_inputs import ROUNDED_TIE, inputs
+from plaingrpo.audit.exporting import RUNS, export
+from plaingrpo.audit.probe_inputs import ROUNDED_TIE, inputs, sample_trace
 from plaingrpo.audit.request import FLAGS, PRECISIONS
-from plaingrpo.audit.runs import RUNS
-from plaingrpo.audit.sample import sample_trace
 from plaingrpo.audit.trace import write_trace
 from plaingrpo.command.exit import exit_status
 from plaingrpo.command.parser import Parser
@@ -25,13 +23,13 @@ def _parser() -> Parser:
     parser = Parser(prog="plaingrpo audit", description="Check a GRPO trainer against this one.")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def add_command(name: str, about: str) -> Parser:
-        return commands.add_parser(name, help=about, description=about)
+    def add_command(name: str, about: str, argument: str, of_argument: str) -> Parser:
+        command = commands.add_parser(name, help=about, description=about)
+        command.add_argument("path", metavar=argument, help=of_argument)
+        return command
 
-    checking = add_command(
-        "check", "Check one optimizer step. Exits 0 if it agrees, 1 if not, and 2 if it cannot be read."
-    )
-    checking.add_argument("trace", help="a .safetensors or .npz file")
+    about = "Check one optimizer step. Exits 0 if it agrees, 1 if not, and 2 if it cannot be checked."
+    checking = add_command("check", about, "TRACE", "a .safetensors or .npz file")
     checking.add_argument(
         "--json", action="store_true", help="print ok, stage, causes, explained and findings"
     )
@@ -48,19 +46,16 @@ def _parser() -> Parser:
     )
     checking.add_options(FLAGS)
 
-    sampling = add_command("sample", "Write a trace with a bug in it, to try `check` on.")
-    sampling.add_argument("file", help=_NEW_FILE)
-    probing = add_command("probe", "Write the probe's inputs, for a trainer in another process or language.")
-    probing.add_argument("file", help=_NEW_FILE)
-    exporting = add_command("export", "Write the golden cases and runs.")
-    exporting.add_argument("folder", help="a new folder")
+    add_command("sample", "Write a trace with a bug in it, to try `check` on.", "FILE", _NEW_FILE)
+    add_command("probe", "Write the probe's inputs, for a trainer in another process.", "FILE", _NEW_FILE)
+    add_command("export", "Write the golden cases and runs.", "FOLDER", "a new folder")
     return parser
 
 
-def _check(flags: dict[str, Any]) -> bool:
+def _check(path: Path, flags: dict[str, Any]) -> bool:
     """Prints the verdict, and returns whether the trace passes."""
     as_json = flags.pop("json")
-    verdict = check(flags.pop("trace"), **flags)
+    verdict = check(path, **flags)
     if not as_json:
         say(str(verdict))
         return verdict.ok
@@ -76,16 +71,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     with exit_status():
         flags = _parser().flags(argv)
         command = flags.pop("command")
+        path = Path(flags.pop("path"))
         if command == "sample":
-            write_trace(sample_trace(), Path(flags["file"]))
-            say(f"Wrote {flags['file']}: one step of a trainer that has a bug. `check` it.")
+            write_trace(sample_trace(), path)
+            say(f"Wrote {path}: one step of a trainer that has a bug. `check` it.")
         elif command == "probe":
-            write_trace(inputs(ROUNDED_TIE), Path(flags["file"]))
-            say(f"Wrote {flags['file']}. Add your advantages, loss and logps_grad, and `check` it.")
+            write_trace(inputs(ROUNDED_TIE), path)
+            say(f"Wrote {path}. Add your advantages, loss and logps_grad, and `check` it.")
         elif command == "export":
-            cases = export(flags["folder"])
-            say(f"Wrote {len(cases)} cases and {len(RUNS)} runs to {flags['folder']}. See its README.md.")
-        elif not _check(flags):
+            cases = export(path)
+            say(f"Wrote {len(cases)} cases and {len(RUNS)} runs to {path}. See its README.md.")
+        elif not _check(path, flags):
             raise SystemExit(1)
 
 

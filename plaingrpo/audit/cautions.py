@@ -41,9 +41,7 @@ def of_the_objective(step: Step, request: Request, objective: Slots) -> Iterator
         yield "logps_grad is not 0 outside the mask. That is ignored, but in a real gradient it is a bug."
 
 
-def of_unchecked_arrays(
-    step: Step, request: Request, objective: Slots, unknown: list[str], has_stop_id: bool
-) -> Iterator[str]:
+def of_unchecked_arrays(step: Step, request: Request, unknown: list[str], has_stop_id: bool) -> Iterator[str]:
     trace = step.trace
     unknown = [name for name in unknown if not name.startswith(_OF_GOLDEN_CASES)]
     if unknown:
@@ -54,14 +52,6 @@ def of_unchecked_arrays(
         yield "without --model, logps are taken as given: token ids and the temperature are not checked."
     if "rewards" not in trace:
         yield "without rewards, the advantages are taken as given."
-    stages = trace.keys() & {"loss", "logps_grad"}
-    uses_ref = _uses_ref(objective) or _uses_ref(step.reference)
-    if "ref_logps" in trace and stages and not uses_ref and step.agrees(objective, stages):
-        yield "ref_logps is unused, since --beta is 0."
-
-
-def _uses_ref(s: Slots) -> bool:
-    return bool(s["beta"] or s["kl_in_rewards"] or s["kl_in_advantages"] or s["ratio"] == "reference")
 
 
 def of_a_weak_trace(step: Step, objective: Slots) -> Iterator[str]:

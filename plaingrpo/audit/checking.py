@@ -10,7 +10,7 @@ from plaingrpo.audit import cautions, plain_bugs
 from plaingrpo.audit.compare import compare_results
 from plaingrpo.audit.log_probs import model_outcomes
 from plaingrpo.audit.request import make_step, read_request
-from plaingrpo.audit.trace import RESULTS, Trace, not_finite, read_trace, refuse_nan
+from plaingrpo.audit.trace import RESULTS, read_trace, refuse_nan
 from plaingrpo.audit.verdict import Verdict, conclude
 
 
@@ -24,12 +24,13 @@ def check(
     """Check a trace, given as a file or as arrays, under the objective that the flags describe."""
     arrays, unknown_names = read_trace(trace)
     nan_from_ties = plain_bugs.nan_from_ties(arrays)
-    if nan_from_ties:  # that is a finding, and any other NaN is a broken trace
-        broken = [name for name in RESULTS if name in arrays and not_finite(arrays, name).any()]
-        arrays = {name: x for name, x in arrays.items() if name not in broken}
+    if nan_from_ties:  # the other groups' results go unchecked, so accepting it must not pass them
+        return conclude([replace(nan_from_ties, causes=(), explained=False)], [], [])
     refuse_nan(arrays, RESULTS)
     request = read_request(arrays, precision, accept, flags)
-    stop_ids = _stop_ids(arrays, stop_id)
+    stop_ids = [stop_id] if isinstance(stop_id, int) else list(stop_id)
+    if not stop_ids and "stop_id" in arrays:
+        stop_ids = arrays["stop_id"].tolist()
     step = make_step(arrays, request)
 
     outcomes = []
@@ -37,8 +38,6 @@ def check(
         outcomes += model_outcomes(step, request.cfg.model, request.cfg.temperature)
     if stop_ids:
         outcomes += plain_bugs.mask_outcomes(arrays, stop_ids)
-    if nan_from_ties:  # the other groups' results go unchecked, so accepting it must not pass them
-        outcomes.append(replace(nan_from_ties, causes=(), explained=False))
     comparison = compare_results(step, request)
     outcomes += comparison.outcomes
     if not outcomes and not stop_ids:
@@ -49,19 +48,9 @@ def check(
     objective = comparison.objective
     warnings = [
         *cautions.of_the_objective(step, request, objective),
-        *cautions.of_unchecked_arrays(step, request, objective, unknown_names, bool(stop_ids)),
+        *cautions.of_unchecked_arrays(step, request, unknown_names, bool(stop_ids)),
         *cautions.of_a_weak_trace(step, objective),
     ]
     found = {finding.id for outcome in outcomes for finding in outcome.findings}
     warnings += [f"{name} is accepted, but was not found." for name in request.accepted if name not in found]
     return conclude(outcomes, request.accepted, warnings)
-
-
-def _stop_ids(arrays: Trace, stop_id: int | Iterable[int]) -> list[int]:
-    """Those of the argument, or else the trace's own."""
-    stop_ids = [stop_id] if isinstance(stop_id, int) else list(stop_id)
-    if not stop_ids and "stop_id" in arrays:
-        stop_ids = arrays["stop_id"].tolist()
-    if stop_ids and "completion_ids" not in arrays:
-        raise UserError("a stop id is checked against the array completion_ids, which the trace lacks")
-    return stop_ids

@@ -1,83 +1,36 @@
-"""Writes the golden cases. Their values come from one real update of the training code, in float64."""
+"""Writes the golden cases and the golden runs. Both come from the training code, in float64, on one model."""
 
 import contextlib
 import io
 import json
 import os
+import random
 import shutil
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from plaingrpo import UserError
+from plaingrpo import UserError, grpo
 from plaingrpo.audit import cases
-from plaingrpo.audit.noise import noise
-from plaingrpo.audit.runs import write_runs
 from plaingrpo.chat.source import Source
-from plaingrpo.collate import Batch, Portion
+from plaingrpo.collate import Portion
 from plaingrpo.config import Config
 from plaingrpo.core import mode
 from plaingrpo.model import stored_name
-from plaingrpo.models.opening import open_model
+from plaingrpo.models.hub import open_source
+from plaingrpo.models.lora import save_adapter
+from plaingrpo.models.opening import make_trainable, open_model
+from plaingrpo.models.tiny import character_model
 from plaingrpo.models.weights import load_model, save_model
 from plaingrpo.policy import Policy
-from plaingrpo.run_folder.disk import atomically
+from plaingrpo.run_folder import disk
 from plaingrpo.tasks.opening import open_tasks
 
-_STOP = 2  # it also pads the arrays, and occurs inside a prompt
-_MODEL = {
-    "model_type": "llama",
-    "architectures": ["LlamaForCausalLM"],
-    "vocab_size": 12,
-    "hidden_size": 8,
-    "intermediate_size": 12,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "tie_word_embeddings": True,
-    "initializer_range": 0.02,
-    "bos_token_id": 1,
-    "eos_token_id": _STOP,
-    "pad_token_id": None,
-}
-# Each has a prompt, its completions and their rewards. Among them are unequal lengths, a lone stop token,
-# truncated completions, an unscored one and a tied group.
-_GROUPS = [
-    ([1, 5, 2, 7], [[4, 9, 2], [2], [6, 6, 3, 8, 10], [11, 4, 5, 2]], [1.0, 0.0, 0.5, 0.25]),
-    ([1, 8], [[3, 2], [7, 5, 9, 4, 2], [10, 3, 2], [9, 9, 4, 6, 7]], [0.0, 2.0, None, -1.0]),
-    ([1, 6, 10], [[5, 2], [4, 11, 7, 2], [8, 2], [3, 10, 2]], [0.7, 0.7, 0.7, 0.7]),
-]
-_COMMON: dict[str, Any] = {
-    "num_generations": 4,
-    "per_device_train_batch_size": 12,
-    "max_completion_length": 5,
-    "learning_rate": 0.01,
-    "max_grad_norm": 0,
-}
-_REFERENCE_DRIFT = 0.1  # how far the reference's weights are from the model's
-_CASES: dict[str, dict[str, Any]] = {
-    "on_policy": {},
-    "dapo": {"epsilon_high": 0.28},
-    "grpo": {"loss_type": "grpo"},
-    "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": "none"},
-    "bnpo": {"loss_type": "bnpo", "scale_rewards": "batch"},
-    "cispo": {"loss_type": "cispo", "epsilon_high": 1.3},
-    "gspo": {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 0.05},
-    "delta": {"delta": 1.4},
-    "kl": {"beta": 0.1},
-    "kl_plain": {"beta": 0.1, "use_bias_correction_kl": False},
-    "truncated": {"mask_truncated_completions": True},
-    "temperature": {"temperature": 0.7, "beta": 0.1},
-    "optimizer": {"weight_decay": 0.1, "max_grad_norm": 0.1, "adam_epsilon": 1e-3},
-}
-_RECORDED = (
-    "loss_type scale_rewards importance_sampling_level epsilon epsilon_high delta beta "
-    "use_bias_correction_kl mask_truncated_completions temperature "
-    "adam_beta1 adam_beta2 adam_epsilon weight_decay"
-).split()
 _README = """\
 # GRPO golden cases
 
@@ -120,98 +73,217 @@ def export(folder: str | os.PathLike[str]) -> list[str]:
     folder = Path(folder).absolute()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} exists and is not an empty folder: name a new one")
-    with atomically(folder) as draft:
-        _write_models(draft)
-        _write_groups(draft / "rollouts.jsonl")
-        paths: dict[str, Any] = {"model": draft / "model", "replay": draft / "rollouts.jsonl"}
-        index = {}
-        for name, flags in _CASES.items():
-            cfg = Config(**_COMMON | flags | paths, dtype="float64", device="cpu", max_steps=1)
-            arrays = _case(cfg, is_on_policy=name == "on_policy")
-            save_file({key: x.contiguous() for key, x in arrays.items()}, draft / f"{name}.safetensors")
-            index[name] = {key: getattr(cfg, key) for key in (*_RECORDED, *_COMMON)}
-        content = {"format_version": cases.FORMAT_VERSION, "cases": index}
-        (draft / "cases.json").write_text(json.dumps(content, indent=1) + "\n")
-        (draft / "README.md").write_text(_README)
-        shutil.copyfile(cases.__file__, draft / "golden.py")
-        write_runs(draft, folder)
-    return list(index)
+    with disk.writing(folder), contextlib.redirect_stdout(io.StringIO()):
+        for name, options in RUNS.items():
+            _write_run(folder / "runs" / name, options)
+        _write_cases(folder)  # last, so that `load_cases` opens only a folder that is whole
+        (folder / "README.md").write_text(_README)
+        shutil.copyfile(cases.__file__, folder / "golden.py")
+    return list(_CASES)
 
 
-def _write_models(folder: Path) -> None:
-    source = Source("the golden model", {"config.json": json.dumps(_MODEL).encode()})
+# ---------------------------------------------------------------------------- the model
+
+_DIGITS = "01234"
+_STOP = 0
+_MODEL = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": 8,  # the digits, <eos>, <unk> and =
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "eos_token_id": _STOP,
+    "bos_token_id": None,
+    "pad_token_id": None,
+}
+_TEMPLATE = (
+    b"{% for m in messages %}{{ m.content }}{{ eos_token if m.role == 'assistant' else '=' }}{% endfor %}"
+)
+_GRID = 128  # every starting weight is a multiple of 1 / 128, which even bfloat16 holds exactly
+_SPREAD = 0.4
+
+
+def _noise(seed: str, shape: torch.Size) -> Tensor:
+    """Python's `random` is the same everywhere, whereas `torch.randn` differs from one CPU to another."""
+    generator = random.Random(seed)
+    uniform = torch.tensor([generator.uniform(-1, 1) for _ in range(shape.numel())], dtype=torch.float64)
+    return (_SPREAD * _GRID * uniform).round().view(shape) / _GRID
+
+
+def _write_model(folder: Path, drift: float = 0.0) -> None:
+    files = {"config.json": json.dumps(_MODEL).encode(), "chat_template.jinja": _TEMPLATE}
+    source = Source("the golden model", character_model(_DIGITS).files | files)
     model = load_model(source, torch.float64, torch.device("cpu"))
-    for name, drift in (("model", 0.0), ("reference", _REFERENCE_DRIFT)):
-        _set_weights(model, drift)
-        save_model(model, dict(model.named_parameters()), source, folder / name)
-
-
-def _set_weights(model: nn.Module, drift: float) -> None:
+    weights = {}
     for name, p in model.named_parameters():
-        is_norm = p.dim() == 1
-        start = (1 if is_norm else 0) + 0.6 * noise(name, p.shape)
-        p.detach().copy_(start + drift * noise(f"drift {name}", p.shape))
+        centre = 1 if p.dim() == 1 else 0  # a norm's weights lie around 1
+        weights[name] = centre + _noise(name, p.shape) + drift * _noise(f"drift {name}", p.shape)
+    save_model(model, weights, source, folder)
 
 
-def _write_groups(path: Path) -> None:
-    lines = []
-    for prompt, completions, rewards in _GROUPS:
-        lines.append(json.dumps({"prompt_ids": prompt, "completion_ids": completions, "rewards": rewards}))
-    path.write_text("\n".join(lines) + "\n")
+# ---------------------------------------------------------------------------- the cases
+
+# Each has a prompt, its completions and their rewards. Among them are a stop token inside a prompt, unequal
+# lengths, a lone stop token, truncated completions, an unscored one and a tied group.
+_GROUPS = """\
+{"prompt_ids": [3, 5, 0, 2], "completion_ids": [[4, 1, 0], [0], [6, 6, 3, 7, 2], [7, 4, 5, 0]], \
+"rewards": [1.0, 0.0, 0.5, 0.25]}
+{"prompt_ids": [7, 2], "completion_ids": [[3, 0], [7, 5, 1, 4, 0], [2, 3, 0], [5, 5, 4, 6, 7]], \
+"rewards": [0.0, 2.0, null, -1.0]}
+{"prompt_ids": [4, 6, 2], "completion_ids": [[5, 0], [4, 1, 7, 0], [6, 0], [3, 2, 0]], \
+"rewards": [0.7, 0.7, 0.7, 0.7]}
+"""
+_OF_ALL: dict[str, Any] = {
+    "dtype": "float64",
+    "device": "cpu",
+    "num_generations": 4,
+    "max_completion_length": 5,
+}
+_OF_CASES: dict[str, Any] = {"per_device_train_batch_size": 12, "learning_rate": 0.01, "max_grad_norm": 0}
+_REFERENCE_DRIFT = 0.25  # how far the reference's weights are from the model's, as a share of their spread
+_CASES: dict[str, dict[str, Any]] = {
+    "on_policy": {},
+    "dapo": {"epsilon_high": 0.28},
+    "grpo": {"loss_type": "grpo"},
+    "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": "none"},
+    "bnpo": {"loss_type": "bnpo", "scale_rewards": "batch"},
+    "cispo": {"loss_type": "cispo", "epsilon_high": 1.3},
+    "gspo": {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 0.05},
+    "delta": {"delta": 1.4},
+    "kl": {"beta": 0.1},
+    "kl_plain": {"beta": 0.1, "use_bias_correction_kl": False},
+    "truncated": {"mask_truncated_completions": True},
+    "temperature": {"temperature": 0.7, "beta": 0.1},
+    "optimizer": {"weight_decay": 0.1, "max_grad_norm": 0.1, "adam_epsilon": 1e-3},
+}
+_RECORDED = (
+    "loss_type scale_rewards importance_sampling_level epsilon epsilon_high delta beta "
+    "use_bias_correction_kl mask_truncated_completions temperature adam_beta1 adam_beta2 adam_epsilon "
+    "weight_decay num_generations per_device_train_batch_size max_completion_length "
+    "learning_rate max_grad_norm"
+).split()
+_OLD_GAP = 1.5  # times the noise: far enough for the clip to bind on both sides
 
 
-def _case(cfg: Config, is_on_policy: bool) -> dict[str, Tensor]:
-    """The arrays of one update."""
+def _write_cases(folder: Path) -> None:
+    _write_model(folder / "model")
+    _write_model(folder / "reference", _REFERENCE_DRIFT)
+    (folder / "rollouts.jsonl").write_text(_GROUPS)
+    index = {}
+    for name, flags in _CASES.items():
+        cfg = Config(**_OF_ALL | _OF_CASES | flags)
+        index[name] = {key: getattr(cfg, key) for key in _RECORDED}
+        arrays = one_update(folder, index[name])
+        if name != "on_policy":
+            old = arrays["logps"] + _OLD_GAP * _noise("old", arrays["logps"].shape)
+            arrays = one_update(folder, index[name], old.clamp(max=-0.01))
+        save_file(arrays, folder / f"{name}.safetensors")
+    content = {"format_version": cases.FORMAT_VERSION, "cases": index}
+    (folder / "cases.json").write_text(json.dumps(content, indent=1) + "\n")
+
+
+def one_update(folder: Path, flags: dict[str, Any], old_logps: Tensor | None = None) -> dict[str, Tensor]:
+    """The arrays of a case, from the models and the rollouts in its folder."""
+    cfg = Config(**_OF_ALL | flags, model=str(folder / "model"), replay=str(folder / "rollouts.jsonl"))
     model, chat = open_model(cfg)
-    with contextlib.redirect_stdout(io.StringIO()):
-        task, _ = open_tasks(cfg, chat)
+    task, _ = open_tasks(cfg, chat)
     policy = Policy.of(model, cfg)
     if policy.reference:
-        _set_weights(policy.reference, _REFERENCE_DRIFT)
+        policy.reference = load_model(open_source(str(folder / "reference")), torch.float64, model.device)
     batch = policy.weigh(policy.roll_out(task, task.rows, seed=""))
     batch = policy.add_frozen_log_probs(batch, Portion())
     logps, _ = policy.frozen_log_probs(model, batch)
-    if not is_on_policy:
-        batch.old_logps = (logps + 0.6 * noise("old", logps.shape)).clamp(max=-0.01)
-
-    arrays = _update(policy, batch[torch.arange(len(batch))])  # on a copy, since backward stores π_old
-    with torch.enable_grad():
-        loss = policy.batch_loss(logps.requires_grad_(), batch).total
-        [arrays["logps_grad"]] = torch.autograd.grad(loss, logps)
-    for name, x in (
-        ("logps", logps.detach()),
-        ("old_logps", batch.old_logps),
-        ("ref_logps", batch.ref_logps),
-    ):
-        if not x.isnan().all():  # a batch holds NaN for what this case does not use
-            arrays[name] = x.nan_to_num(0)
-    return arrays | {
-        "prompt_ids": _padded(batch.prompt_ids, _STOP, "left"),
+    [stop] = chat.stop_ids
+    arrays = {
+        "prompt_ids": _padded(batch.prompt_ids, stop, "left"),
         "prompt_mask": _padded([[1] * len(ids) for ids in batch.prompt_ids], 0, "left"),
-        "completion_ids": _padded(batch.completion_ids, _STOP, "right"),
+        "completion_ids": _padded(batch.completion_ids, stop, "right"),
         "completion_mask": batch.loss_mask.long(),
         "rewards": batch.rewards,
         "group": torch.tensor(batch.uids),
         "advantages": batch.advantages,
+        "logps": logps.nan_to_num(0),
     }
+    if cfg.beta:
+        arrays["ref_logps"] = batch.ref_logps.nan_to_num(0)
+    if old_logps is not None:
+        batch.old_logps = old_logps
+        arrays["old_logps"] = old_logps
 
-
-def _update(policy: Policy, batch: Batch) -> dict[str, Tensor]:
-    """The loss, each parameter's gradient before clipping, and its value after the update."""
-    model = policy.model
     with mode(model, "train"):
-        arrays = {"loss": torch.tensor(policy.backward(batch, Portion())["loss"], dtype=torch.float64)}
+        loss = policy.batch_loss(logps.requires_grad_(), batch).total
+        [arrays["logps_grad"]] = torch.autograd.grad(loss, logps)
+        arrays["loss"] = torch.tensor(policy.backward(batch, Portion())["loss"], dtype=torch.float64)
     parameters = {stored_name(model, name): p for name, p in model.named_parameters()}
-    for name, p in parameters.items():
-        if p.grad is not None:
-            arrays[f"grad.{name}"] = p.grad.clone()
+    arrays |= {f"grad.{name}": p.grad.clone() for name, p in parameters.items() if p.grad is not None}
     policy.clip_gradient()
-    policy.update(policy.cfg.learning_rate)
-    for name, p in parameters.items():
-        arrays[f"updated.{name}"] = p.detach()
-    return arrays
+    policy.update(cfg.learning_rate)
+    return arrays | {f"updated.{name}": p.detach() for name, p in parameters.items()}
 
 
 def _padded(sequences: list[list[int]], value: int, side: str) -> Tensor:
     tensors = [torch.tensor(sequence) for sequence in sequences]
-    return nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=value, padding_side=side)
+    return pad_sequence(tensors, batch_first=True, padding_value=value, padding_side=side)
+
+
+# ---------------------------------------------------------------------------- the runs
+
+_TASK = '''\
+"""The reward and the environment of a golden run."""
+
+
+def recall(prompts, completions, **_):
+    """The share of the prompt's digits that the last answer holds."""
+    rewards = []
+    for prompt, completion in zip(prompts, completions):
+        answer = completion if isinstance(completion, str) else completion[-1]["content"]
+        digits = set(prompt) - {"="}
+        rewards.append(len(digits & set(answer)) / len(digits))
+    return rewards
+
+
+def remind(row, conversation):
+    """Ends the episode if the answer holds every digit of the prompt, and else names those it lacks."""
+    missing = set(row["prompt"]) - {"="} - set(conversation[-1]["content"])
+    return "".join(sorted(missing)) or None
+'''
+_OF_RUNS: dict[str, Any] = {
+    "kernels": "plain",
+    "max_steps": 20,
+    "per_device_train_batch_size": 16,
+    "learning_rate": 0.005,
+    "logging_steps": 1,
+    "save_steps": 1,  # so that the weights after every update are there to compare with
+    "disable_tqdm": True,
+}
+RUNS: dict[str, dict[str, Any]] = {
+    "defaults": {},
+    "paper": {"like": "paper", "num_iterations": 2, "warmup_steps": 3, "weight_decay": 0.1},
+    "episodes": {"max_turns": 3, "lora_r": 4, "lora_target_modules": ["q_proj", "v_proj", "up_proj"]},
+}
+
+
+def _write_run(folder: Path, options: dict[str, Any]) -> None:
+    start = folder / "start"
+    rows = folder / "train.jsonl"
+    task = folder / "golden_task.py"
+    _write_model(start)
+    prompts = [*permutations(_DIGITS, 2), *permutations(_DIGITS, 3)]  # so that a batch needs padding
+    rows.write_text("".join(json.dumps({"prompt": "".join(digits) + "="}) + "\n" for digits in prompts))
+    task.write_text(_TASK)
+    cfg = Config(
+        **_OF_ALL | _OF_RUNS | options,
+        model=str(start),
+        train_file=str(rows),
+        reward=[f"{task}:recall"],
+        env=f"{task}:remind" if "max_turns" in options else None,
+        output_dir=str(folder),
+    )
+    if cfg.lora_r:  # the run draws its adapter from its seed, and another trainer would draw another
+        model, chat = open_model(cfg)
+        make_trainable(model, cfg)
+        save_adapter(model, chat.source, (str(start), None), start / "adapter")
+    list(grpo.train(cfg))

@@ -134,15 +134,9 @@ def _divisor(std: Tensor, mean: Tensor, s: Slots) -> Tensor:
     epsilon: float = s["std_epsilon"]
     if s["scale_rewards"] == "none":
         return torch.ones_like(std)
-    if s["scaling"] == "mean":
-        return (mean + epsilon).where(mean + epsilon != 0, 1)
-    if s["scaling"] == "root":
-        divisor = (std**2 + epsilon).sqrt()
-    elif s["scaling"] == "variance":
-        divisor = std**2 + epsilon
-    else:
-        divisor = std + epsilon
-    return divisor.where(divisor > 0, 1)
+    divisors = {"mean": mean + epsilon, "root": (std**2 + epsilon).sqrt(), "variance": std**2 + epsilon}
+    divisor = divisors.get(s["scaling"], std + epsilon)
+    return divisor.where(divisor != 0, 1)
 
 
 def with_kl(A: Tensor, t: Tokens, s: Slots) -> Tensor:
@@ -178,8 +172,7 @@ WRONG_RATIOS = ("inverted", "reference", *_MISWRITTEN_RATIOS)  # each may multip
 
 def edges(s: Slots) -> tuple[float, float]:
     """Where the ratio is clipped."""
-    epsilon_high = s["epsilon"] if s["epsilon_high"] is None else s["epsilon_high"]
-    return 1 - s["epsilon"], 1 + epsilon_high
+    return variants.clip_range(_options(s))
 
 
 def policy(t: Tokens, A: Tensor, s: Slots) -> tuple[Tensor, Tensor]:
@@ -261,7 +254,6 @@ def kl_has_wrong_ratio(s: Slots) -> bool:
 def kl(t: Tokens, s: Slots) -> Tensor:
     """The KL term, [N, T]."""
     fault = s["kl_term"]
-    has_other_ratio = fault in ("ratio_detached", "quotient", "no_exp") or kl_has_wrong_ratio(s)
     if fault == "quotient":
         quotient = t.ref.where(t.mask, -1) / t.logps.where(t.mask, -1)
         term = quotient - quotient.log() - 1
@@ -269,17 +261,17 @@ def kl(t: Tokens, s: Slots) -> Tensor:
         term = 0 * t.logps - 1
     else:
         ref = {"swapped": 2 * t.logps - t.ref, "old": t.old}.get(fault, t.ref)
-        with_ratio = s["use_bias_correction_kl"] and not has_other_ratio
-        cfg = _options(s, beta=1, loss_type="dapo", use_bias_correction_kl=with_ratio)
-        unused = torch.zeros(len(t.mask), dtype=torch.float64)  # the advantages and the weights
-        term = grpo.grpo_loss(t.logps, t.old, ref, unused, t.mask, unused, cfg, t.sampler).kl
+        u = (ref - t.logps).where(t.mask, 0)
+        term = variants.other_kl(u.exp() - u - 1, u, _options(s))
 
+    old = t.sampler if s["use_sampler_logps"] else t.old
+    ratio = (t.logps - old).where(t.mask, 0).exp()
     if fault == "ratio_detached":
-        term = term * (t.logps - t.old).where(t.mask, 0).detach().exp()
+        term = term * ratio.detach()
     elif kl_has_wrong_ratio(s):
         term = term * ratio_of(t, s)
-    elif has_other_ratio and s["use_bias_correction_kl"]:
-        term = term * (t.logps - t.old).where(t.mask, 0).exp()
+    elif s["use_bias_correction_kl"]:
+        term = term * ratio
     if fault == "detached":
         term = term.detach() + 0 * t.logps  # autograd needs some path to logps
     return term

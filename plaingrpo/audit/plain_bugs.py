@@ -3,16 +3,18 @@
 import torch
 from torch import Tensor
 
+from plaingrpo import UserError
 from plaingrpo.audit import formulas
 from plaingrpo.audit.catalogue import BUG
 from plaingrpo.audit.step import Step
-from plaingrpo.audit.trace import Trace, not_finite
+from plaingrpo.audit.trace import Trace, first_nan, not_finite
 from plaingrpo.audit.verdict import Finding, Outcome, differs
-from plaingrpo.console import count
 
 
 def mask_outcomes(trace: Trace, stop_ids: list[int]) -> list[Outcome]:
     """The mask must end with the first stop token."""
+    if "completion_ids" not in trace:
+        raise UserError("a stop id is checked against the array completion_ids, which the trace lacks")
     mask = trace["completion_mask"]
     is_last = mask & (mask.cumsum(1) == mask.sum(1, keepdim=True))
     is_stop = torch.isin(trace["completion_ids"].long(), torch.tensor(stop_ids))
@@ -27,7 +29,7 @@ def mask_outcomes(trace: Trace, stop_ids: list[int]) -> list[Outcome]:
     outcomes = []
     for name, is_wrong, text in bugs:
         if is_wrong.any():
-            place = f"in {count(int(is_wrong.sum()), 'completion')}, first in {_first(is_wrong)}"
+            place = f"first in {_first(is_wrong)}"
             finding = Finding(name, BUG, f"{text}: {place}", float(is_wrong.double().mean()))
             outcomes.append(differs("completion_mask", finding, "does not end at the stop token"))
     return outcomes
@@ -50,22 +52,13 @@ def pooled_gradient(step: Step) -> Finding | None:
 
 
 def nan_from_ties(trace: Trace) -> Outcome | None:
-    """If the first result that has a NaN has it for whole tied groups, and nowhere else."""
-    if "rewards" not in trace:
+    """If the first array of results that has a NaN has it in tied groups alone."""
+    stage = first_nan(trace, ("advantages", "logps_grad"))
+    if not stage or "rewards" not in trace:
         return None
-    group = trace["group"]
-    is_scored = ~trace["rewards"].isnan()
-    is_tied = formulas.is_tied(trace["rewards"], group) & (formulas.sum_by(group, is_scored.long()) > 1)
-    counts = trace["completion_mask"].any(1)
-    for stage in ("advantages", "logps_grad"):
-        if stage not in trace or not not_finite(trace, stage).any():
-            continue
-        is_broken = not_finite(trace, stage).view(len(group), -1).any(1)
-        in_broken_group = formulas.sum_by(group, is_broken.long()) > 0
-        if torch.equal(is_broken, in_broken_group & is_tied & counts):
-            return tied_group_gives_nan(stage, trace["rewards"], is_broken & is_scored)
-        break
-    return None
+    is_broken = not_finite(trace, stage).view(len(trace["group"]), -1).any(1)
+    is_tied = formulas.is_tied(trace["rewards"], trace["group"]) & ~trace["rewards"].isnan()
+    return tied_group_gives_nan(stage, trace["rewards"], is_broken) if is_tied[is_broken].all() else None
 
 
 def tied_group_gives_nan(stage: str, rewards: Tensor, is_member: Tensor) -> Outcome:

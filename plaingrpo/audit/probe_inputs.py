@@ -1,9 +1,12 @@
 """Inputs that reach every branch. A real first step has ratio 1 and KL 0, which hides most bugs."""
 
+import hashlib
+import math
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from plaingrpo.audit.noise import noise
 from plaingrpo.audit.trace import Trace
 
 N = 64
@@ -17,6 +20,14 @@ _HIGHEST_LOGP = -0.01
 # Another shape. Both are primes, so that neither is a whole factor away from T.
 _OTHER_WIDTH = 37
 _OTHER_LONGEST = 19
+
+
+def noise(seed: str, shape: tuple[int, ...]) -> Tensor:
+    """Uniform in (-1, 1], and the same on every machine: the seed's hash, cut into pieces."""
+    integers = np.frombuffer(hashlib.shake_128(seed.encode()).digest(8 * math.prod(shape)), "<u8")
+    integers = integers >> np.uint64(64 - 53)  # a float64 holds 53 bits
+    uniform = torch.from_numpy((integers + 1.0) / 2.0**53)
+    return (2 * uniform - 1).view(shape)
 
 
 def inputs(tie: float | None = 1.0) -> Trace:
@@ -83,3 +94,18 @@ def with_one_moved(given: Trace, completion: int) -> Trace:
     logps = given["logps"].clone()
     logps[completion] -= 0.3
     return given | {"logps": logps}
+
+
+def sample_trace() -> Trace:
+    """A trace to try the kit on. Its trainer has one convention of its own, and one bug."""
+    given = inputs()
+    t = {name: given[name] for name in ("rewards", "group", "completion_mask", "logps", "old_logps")}
+    R = t["rewards"].view(-1, GROUP_SIZE)
+    A = ((R - R.mean(1, keepdim=True)) / (R.std(1, keepdim=True) + 1e-4)).flatten()
+    logps = t["logps"].clone().requires_grad_()
+    ratio = (logps - t["old_logps"]).exp()
+    terms = -ratio.clamp(0.8, 1.2) * A[:, None]  # the bug: no minimum with the unclipped term
+    mask = t["completion_mask"]
+    loss = ((terms * mask).sum(1) / mask.sum(1)).mean()  # the convention: each completion weighs the same
+    [gradient] = torch.autograd.grad(loss, logps)
+    return t | {"advantages": A, "loss": loss.detach(), "logps_grad": gradient}

@@ -16,7 +16,7 @@ from plaingrpo.audit.figures import share
 from plaingrpo.audit.plain_bugs import tied_group_gives_nan
 from plaingrpo.audit.request import Request, make_step, read_request
 from plaingrpo.audit.step import Step
-from plaingrpo.audit.trace import RESULTS, Trace, not_finite, read_trace
+from plaingrpo.audit.trace import Trace, first_nan, not_finite, read_trace
 from plaingrpo.audit.verdict import Finding, Outcome, Verdict, conclude, differs
 from plaingrpo.console import excerpt
 
@@ -73,14 +73,6 @@ def call(function: _Function, given: Trace) -> dict[str, Tensor]:
     return arrays
 
 
-def _first_nan(trace: Trace) -> str | None:
-    """The first result that is not finite."""
-    for stage in RESULTS:
-        if stage in trace and not_finite(trace, stage).any():
-            return stage
-    return None
-
-
 class _Probe:
     """Collects outcomes and warnings over the calls of one function."""
 
@@ -92,11 +84,11 @@ class _Probe:
 
     def verdict(self, given: Trace) -> Verdict:
         trace = self._trace(given)
-        stage_with_nan = _first_nan(trace)
+        stage_with_nan = first_nan(trace)
         if stage_with_nan:  # perhaps from the tied group, and then the rest can be checked without one
             given = cases.inputs(tie=None)
             untied = self._trace(given)
-            if _first_nan(untied):
+            if first_nan(untied):
                 return self._verdict_on_nan(untied)
             self._outcomes.append(tied_group_gives_nan(stage_with_nan, trace["rewards"], cases.IN_LAST_GROUP))
             trace = untied
@@ -134,7 +126,7 @@ class _Probe:
             return None
 
     def _verdict_on_nan(self, trace: Trace) -> Verdict:
-        stage = _first_nan(trace) or "loss"
+        stage = first_nan(trace) or "loss"
         text = "finite inputs give NaN or infinity: is there a log of a log-prob, or a division by 0?"
         finding = Finding("result=nan", BUG, text, 1.0)
         outcome = Outcome(stage, [f"{stage}: not finite"], [finding], explained=False)
@@ -145,7 +137,7 @@ class _Probe:
         other = None
         if "logps_grad" in step.trace:
             trace = self._further_trace(cases.reshaped(given), "another padded width")
-            if trace and not _first_nan(trace):
+            if trace and not first_nan(trace):
                 other = step.but(trace=trace)
         gradient = ["logps_grad"]
         if other and step.agrees(step.reference, gradient) and not other.agrees(step.reference, gradient):
@@ -161,7 +153,7 @@ class _Probe:
             trace = self._further_trace(cases.inputs(tie), f"a group whose rewards all equal {tie:g}")
             if not trace:
                 continue
-            stage_with_nan = _first_nan(trace)
+            stage_with_nan = first_nan(trace)
             if stage_with_nan:
                 self._outcomes.append(
                     tied_group_gives_nan(stage_with_nan, trace["rewards"], cases.IN_LAST_GROUP)

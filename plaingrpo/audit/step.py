@@ -1,7 +1,8 @@
 """What a trace's results should be under an objective, in float64. A result is also called a stage."""
 
 from collections.abc import Callable, Iterable
-from functools import cache, cached_property, lru_cache
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -20,10 +21,10 @@ _OF_KL = [*KL, "mask", "use_sampler_logps", "ratio", "importance_sampling_level"
 
 _CACHED_ELEMENTS = 2**22  # bounds the memory of each cache
 _CACHED_RESULTS = 128
-_ALL = slice(None)
 _Result = TypeVar("_Result")
 
 
+@dataclass
 class Step:
     """One trace, and the objective that it is held to.
 
@@ -31,24 +32,17 @@ class Step:
     normalisers always come from all of them.
     """
 
-    def __init__(
-        self,
-        trace: Trace,
-        reference: Slots,
-        max_length: int,
-        precision: torch.dtype,
-        subset: list[int] | slice = _ALL,
-    ) -> None:
-        self.trace = trace
-        self.reference = reference
-        self.max_length = max_length
-        self.precision = precision
-        self.subset = subset
+    trace: Trace
+    reference: Slots
+    max_length: int
+    precision: torch.dtype
+    subset: list[int] | slice = field(default_factory=lambda: slice(None))
 
-        self.all_tokens = _tokens(trace)
-        self.tokens = Tokens(*(x[subset] for x in self.all_tokens))
+    def __post_init__(self) -> None:
+        self.all_tokens = _tokens(self.trace)
+        self.tokens = Tokens(*(x[self.subset] for x in self.all_tokens))
         self.mask = self.tokens.mask
-        self.has_token_advantages = "advantages" in trace and trace["advantages"].dim() == 2
+        self.has_token_advantages = "advantages" in self.trace and self.trace["advantages"].dim() == 2
         self.error = self.error_of("logps", "old_logps", "ref_logps", "advantages", "loss", "logps_grad")
 
         # A search changes few slots at a time, so most calls repeat.
@@ -71,9 +65,7 @@ class Step:
 
     def but(self, **changes: Any) -> "Step":
         """A step like this one, with other arguments."""
-        names = ("trace", "reference", "max_length", "precision", "subset")
-        arguments = {name: getattr(self, name) for name in names}
-        return Step(**arguments | changes)
+        return replace(self, **changes)
 
     def error_of(self, *names: str) -> float:
         """The relative rounding error of the coarsest of these arrays."""
@@ -111,8 +103,12 @@ class Step:
             return self._expected_loss(slots)
         return self._expected_gradient(slots)
 
+    def is_wrong(self, slots: Slots, stage: str) -> Tensor:
+        """For each element of a result, whether it lies outside its tolerance."""
+        return self.expected(slots, stage).excess(self.actual(stage)) > 1
+
     def agrees(self, slots: Slots, stages: Iterable[str]) -> bool:
-        return all((self.expected(slots, stage).excess(self.actual(stage)) <= 1).all() for stage in stages)
+        return not any(self.is_wrong(slots, stage).any() for stage in stages)
 
     def _expected_loss(self, slots: Slots) -> Expected:
         moved = torch.zeros(1)
@@ -129,7 +125,10 @@ class Step:
         underflow = zeros + stored.smallest_normal * stored.eps
         total = Expected(zeros, underflow, underflow)
         for weights, bounds in self._weighted_bounds(slots):
-            total = total.plus(bounds.gradient.times(weights[:, None]))
+            w = weights[:, None]
+            total.value = total.value + w * bounds.gradient.value
+            total.below = total.below + w.abs() * bounds.gradient.below.where(w >= 0, bounds.gradient.above)
+            total.above = total.above + w.abs() * bounds.gradient.above.where(w >= 0, bounds.gradient.below)
         return total
 
     def _weighted_bounds(self, slots: Slots) -> list[tuple[Tensor, Bounds]]:
@@ -144,20 +143,11 @@ class Step:
 
     def _find_policy_bounds(self, slots: Slots) -> Bounds:
         A, _ = self.trained_on(slots)
-        return policy_bounds(
-            self.policy(slots),
-            lambda tokens, shift: self._policy_at(slots, tokens, shift),
-            self.tokens,
-            self.error,
-            self.ratio(slots),
-            A[self.subset],
-            formulas.edges(slots),
-        )
+        term_at = partial(self._policy_at, slots)
+        return policy_bounds(term_at, self.tokens, self.error, self.ratio(slots), A[self.subset], slots)
 
     def _find_kl_bounds(self, slots: Slots) -> Bounds:
-        return kl_bounds(
-            self.kl(slots), lambda tokens, _: self._kl_at(slots, tokens), self.tokens, self.error
-        )
+        return kl_bounds(lambda tokens, _: self._kl_at(slots, tokens), self.tokens, self.error)
 
     # ------------------------------------------------------------------------ the advantages
 
@@ -205,8 +195,7 @@ class Step:
         advantages = formulas.broadcast(A + shift * tolerance, slots["broadcast"])
 
         def term(t: Tokens) -> Tensor:
-            terms = [formulas.policy(t, A[self.subset], slots)[0] for A in advantages]
-            return sum(terms[1:], start=terms[0])
+            return torch.stack([formulas.policy(t, A[self.subset], slots)[0] for A in advantages]).sum(0)
 
         return self._differentiated(term, tokens, slots["mask"])
 

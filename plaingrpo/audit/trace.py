@@ -12,12 +12,13 @@ from zipfile import BadZipFile, ZipFile
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
+from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from plaingrpo import UserError
 from plaingrpo.console import excerpt
+from plaingrpo.run_folder.disk import writing
 
 Trace = dict[str, Tensor]
 
@@ -64,11 +65,11 @@ def read_trace(source: str | os.PathLike[str] | Mapping[str, Any]) -> tuple[Trac
 
     logps = trace["logps"]
     is_padded = logps.dim() == 2 and len(logps) > 1 and trace[scores[-1]].shape[:1] == logps.shape[:1]
-    if trace.keys() & _OF_PACKS and not is_padded:
-        trace = _unpacked(trace)
-    unknown = [name for name in arrays if name not in _KNOWN]
-    unknown += [name for name in _OF_PACKS if name in trace]
-    trace = _in_shape({name: x for name, x in trace.items() if name in _SHAPES})
+    cuts = {name: trace.pop(name) for name in _OF_PACKS if name in trace}
+    if cuts and not is_padded:
+        name = next(iter(cuts))
+        trace = _unpacked(trace, _spans(name, cuts[name], trace["completion_mask"].flatten()))
+    trace = _in_shape(trace)
 
     for name, x in trace.items():
         if x.is_complex() or (x.is_floating_point() and x.element_size() < 2):
@@ -81,7 +82,7 @@ def read_trace(source: str | os.PathLike[str] | Mapping[str, Any]) -> tuple[Trac
     for name in trace.keys() & _IDS:  # numbered anew, from 0
         ids = trace[name] if trace[name].is_floating_point() else trace[name].long()
         _, trace[name] = ids.unique(return_inverse=True)
-    return trace, unknown
+    return trace, [name for name in arrays if name not in _KNOWN]
 
 
 def not_finite(trace: Trace, name: str) -> Tensor:
@@ -97,12 +98,16 @@ def not_finite(trace: Trace, name: str) -> Tensor:
     return ~x.isfinite()
 
 
+def first_nan(trace: Trace, names: Iterable[str] = RESULTS) -> str | None:
+    """The first of these arrays that is not finite."""
+    return next((name for name in names if name in trace and not_finite(trace, name).any()), None)
+
+
 def refuse_nan(trace: Trace, names: Iterable[str]) -> None:
-    for name in names:
-        if name in trace and not_finite(trace, name).any():
-            where = not_finite(trace, name).nonzero()[0].tolist()
-            value = "NaN" if trace[name][tuple(where)].isnan() else "infinite"
-            raise UserError(f"{name}{where or ''} is {value}, in a position that counts")
+    name = first_nan(trace, names)
+    if name:
+        where = not_finite(trace, name).nonzero()[0].tolist()
+        raise UserError(f"{name}{where or ''} is NaN or infinite, in a position that counts")
 
 
 # ---------------------------------------------------------------------------- files
@@ -156,17 +161,14 @@ def _check_size(name: str, shape: Sequence[int], item_size: int = 8) -> None:
 def write_trace(trace: Trace, path: Path) -> None:
     if path.suffix not in (".safetensors", ".npz"):
         raise UserError(f"{path} must end in .safetensors or .npz")
-    arrays: Any = {name: x.numpy() for name, x in trace.items()}
-    try:
-        with path.open("xb") as file:
-            if path.suffix == ".npz":
-                np.savez(file, **arrays)
-            else:
-                file.write(save(arrays))
-    except FileExistsError:
-        raise UserError(f"{path} exists: name a new file") from None
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}") from error
+    if path.exists():
+        raise UserError(f"{path} exists: name a new file")
+    with writing(path):
+        if path.suffix == ".npz":
+            arrays: Any = trace
+            np.savez(path, **arrays)
+        else:
+            save_file(trace, path)
 
 
 # ---------------------------------------------------------------------------- as trainers hold them
@@ -186,16 +188,13 @@ def _tensor(name: str, value: Any) -> Tensor:
     return torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
 
 
-def _unpacked(trace: Trace) -> Trace:
+def _unpacked(trace: Trace, spans: list[tuple[int, int]]) -> Trace:
     """Completions that were packed end to end, padded on the right instead."""
-    spans = _spans(trace)
     if not spans:
         return trace
     _check_size("logps", (len(spans), max(end - start for start, end in spans)))
     unpacked = {}
     for name, x in trace.items():
-        if name in _OF_PACKS:
-            continue
         is_by_token = _SHAPES[name] == "NT" or name in _MAY_BE_BY_TOKEN
         if is_by_token and x.numel() == trace["logps"].numel():
             x = pad_sequence([x.flatten()[start:end] for start, end in spans], batch_first=True)
@@ -203,20 +202,17 @@ def _unpacked(trace: Trace) -> Trace:
     return unpacked
 
 
-def _spans(trace: Trace) -> list[tuple[int, int]]:
-    """Where each completion starts and ends in the pack."""
-    size = trace["logps"].numel()
-    mask = trace["completion_mask"].flatten()
-    name = "cu_seqlens" if "cu_seqlens" in trace else "position_ids"
-    values = trace[name].flatten().long()
-    edges = (
-        values.tolist() if name == "cu_seqlens" else [*(values == 0).nonzero()[:, 0].tolist(), len(values)]
-    )
-
+def _spans(name: str, cuts: Tensor, mask: Tensor) -> list[tuple[int, int]]:
+    """Where each completion starts and ends in the pack. `name` says what kind of array `cuts` is."""
+    edges = cuts.flatten().long().tolist()
+    if name == "position_ids":
+        edges = [n for n, position in enumerate(edges) if position == 0] + [len(edges)]
     spans = list(pairwise(edges))
     rises_from_0 = bool(spans) and edges[0] == 0 and all(start < end for start, end in spans)
-    if not rises_from_0 or edges[-1] > size or mask[edges[-1] :].any():
-        raise UserError(f"{name} must cut the {size} packed tokens into completions, from the first token on")
+    if not rises_from_0 or edges[-1] > len(mask) or mask[edges[-1] :].any():
+        raise UserError(
+            f"{name} must cut the {len(mask)} packed tokens into completions, from the first token on"
+        )
     if name == "position_ids":  # padding has position 0 too
         spans = [(start, end) for start, end in spans if end - start > 1 or mask[start:end].any()]
     return spans

@@ -68,13 +68,6 @@ class WeightFit:
             return True
         return any(self._step.agrees(named, ["logps_grad"]) for named in islice(self.named(slots), 2))
 
-    def agrees_with_free_weights(self, slots: Slots) -> bool:
-        """The same, if each completion may have whatever two weights it needs."""
-        terms = self._gradients(slots)[:2].permute(1, 2, 0).nan_to_num(0, 0, 0)  # [N, T, 2]
-        weights = torch.linalg.pinv(terms, rtol=1e-9) @ self._gradient[..., None]  # [N, 2, 1]
-        residual = self._gradient - (terms @ weights).squeeze(2)
-        return float(residual.norm()) <= self._step.error * self._size
-
     def fitted(self, slots: Slots) -> Slots:
         """The objective with the weights that fit best, however odd their numbers."""
         fit = self._trimmed_fit(slots)

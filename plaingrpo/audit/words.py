@@ -60,9 +60,8 @@ def _finding(step: Step, slots: Slots, slot: str, stages: list[str]) -> Finding:
         whose = "no trainer that we know"  # and no known bug either
     elif is_only_logged and slot in ("policy", "kl_estimator") and whose != BUG:
         whose = VALUE
-    if whose in (BUG, VALUE):
-        return Finding(finding_id(slot, value), whose, text_of(slot, value), size)
-    return Finding(finding_id(slot, value), CONVENTION, text_of(slot, value), size, whose)
+    kind = whose if whose in (BUG, VALUE) else CONVENTION
+    return Finding(finding_id(slot, value), kind, text_of(slot, value), size, "" if whose == kind else whose)
 
 
 def _is_whole(factor: float) -> bool:
@@ -85,10 +84,6 @@ def text_of(slot: str, value: Any) -> str:
     if slot == "factor" and value > 0:
         return f"{text}: does the normaliser count other tokens, such as masked ones or another batch's?"
     return text
-
-
-def brief_text_of(slot: str, value: Any) -> str:
-    return _filled(part_of(slot, value).flags, value) or _statement(slot, value)
 
 
 def _statement(slot: str, value: Any) -> str:

@@ -75,7 +75,8 @@ def train_trl(run, **changes):
 @pytest.mark.parametrize("name", ["defaults", "paper", "episodes"])
 def test_trl_follows_the_golden_run(golden, name):
     result = diff(golden / name, train_trl(golden / name))
-    assert result["ok"] and result["updates"] == 20, result
+    assert result["ok"], result
+    assert result["updates"] == 20, result
     assert result["tolerance"] < 1e-3
     lacking = [words.partition(":")[0] for words in result["not_compared"]]
     assert lacking == ["prompts", "advantages", "the other metrics of trl"]
@@ -96,4 +97,5 @@ def test_another_option_in_trl_is_found_where_it_first_acts(golden, name, change
 
 def test_trls_sparse_log_agrees(golden):
     result = diff(golden / "paper", train_trl(golden / "paper", logging_steps=5, save_steps=20))
-    assert result["ok"] and result["updates"] == 20, result
+    assert result["ok"], result
+    assert result["updates"] == 20, result
