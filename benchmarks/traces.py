@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from plaingrpo import UserError
 from plaingrpo.audit import check
 from plaingrpo.config.presets import PRESETS
 
@@ -38,6 +39,13 @@ def print_diagnoses(folder: Path, index: dict[str, Any]) -> None:
     print(f"The kit names a bug, and the index has none: {', '.join(accused) or 'none'}")
 
 
+def passes_under(like: str, trace: Path) -> bool:
+    try:
+        return check(trace, like=like).ok
+    except UserError:  # the preset needs an array that the trace lacks
+        return False
+
+
 def print_presets(folder: Path, index: dict[str, Any]) -> None:
     """The presets under which each framework's default passes."""
     defaults: dict[str, str] = {}
@@ -46,7 +54,7 @@ def print_presets(folder: Path, index: dict[str, Any]) -> None:
         if framework in PRESETS:
             defaults.setdefault(framework, name)
     for name in defaults.values():
-        passes = [like for like in PRESETS if check(folder / f"{name}.safetensors", like=like).ok]
+        passes = [like for like in PRESETS if passes_under(like, folder / f"{name}.safetensors")]
         print(f"{name} passes under --like {' and '.join(passes) or 'nothing'}")
 
 

@@ -10,6 +10,7 @@ from itertools import product
 
 import torch
 
+from plaingrpo import UserError
 from plaingrpo.audit import check
 
 # Each fault, and words that a right diagnosis holds.
@@ -370,7 +371,11 @@ def raises_a_false_alarm(seed, dtype):
     flags = FLAGS | {"beta": beta}
     for name in conventions:
         flags |= _FLAGS_OF[name]
-    return not check(trace(seed, dtype, conventions, beta, rows, width, rewards, drift), **flags).ok
+    arrays = trace(seed, dtype, conventions, beta, rows, width, rewards, drift)
+    try:
+        return not check(arrays, **flags).ok
+    except UserError:  # that is right only for a step that teaches nothing
+        return bool(arrays["advantages"].any())
 
 
 def outcome(seed, dtype, faults):

@@ -58,6 +58,7 @@ def test_a_trainer_passes_under_its_own_like_and_under_no_other(name, monkeypatc
     beta, faults = TRAINERS[name]
     arrays = trace(1, torch.float64, faults, beta, drift=0.6)
     monkeypatch.setattr("plaingrpo.audit.compare.diagnose", lambda *_: Diagnosis([], False))  # for speed
+    arrays.setdefault("sampler_logps", arrays["old_logps"])
     passes = [like for like in TRAINERS if check(arrays, like=like, max_completion_length=16).ok]
     assert passes == (["verl", name] if name == "verl_0_9" else [name])  # verl's, with one micro-batch
 
@@ -233,25 +234,71 @@ def test_tolerances_follow_the_dtype():
     assert "--precision bfloat16" in check(rounded, **FLAGS).causes[0]
 
 
-def test_a_weak_trace_gets_warnings():
-    arrays = {
-        "rewards": [1, 1],
-        "group": [0, 0],
-        "completion_mask": [[1], [1]],
-        "logps": [[-1.0], [-2.0]],
-        "loss": 0.0,
-    }
-    verdict = check(arrays)
-    for weakness in ("ratio is 1 everywhere", "equal lengths", "all advantages are 0"):
-        assert verdict.ok
-        assert weakness in str(verdict)
+def test_a_weak_trace_gets_warnings_and_one_without_advantages_is_refused():
+    arrays = {"group": [0, 0], "completion_mask": [[1], [1]], "logps": [[-1.0], [-2.0]], "loss": 0.0}
+    verdict = check(arrays | {"rewards": [1, 0]})
+    assert verdict.ok
+    assert "ratio is 1" in str(verdict)
+    assert "equal lengths" in str(verdict)
     assert check(trace(0), **FLAGS).warnings == []
+    with pytest.raises(UserError, match="advantages are 0"):
+        check(arrays | {"rewards": [1, 1]})
+    assert not check(arrays | {"rewards": [1, 1], "advantages": [1.0, 1.0]}).ok
+
+
+@pytest.mark.parametrize("stray", [1e-12, -1.0, float("nan"), float("inf")])
+def test_a_gradient_on_padding_is_a_bug(stray):
+    arrays = trace(0)
+    arrays["logps_grad"][tuple((arrays["completion_mask"] == 0).nonzero()[-1])] = stray
+    verdict = check(arrays, **FLAGS)
+    assert verdict.stage == "logps_grad"
+    assert ids(verdict) == ids(verdict, "bug") == {"logps_grad=padding"}
+    assert check(arrays, **FLAGS, accept=ids(verdict)).ok
+
+
+def test_a_finding_on_the_mask_accounts_for_the_gradient_on_padding():
+    assert ids(check(trace(0, faults=["padding trained"]), **FLAGS)) == {"mask=padding"}
+
+
+@pytest.mark.parametrize("name", ["rewards", "advantages", "loss", "logps_grad"])
+def test_a_misspelt_result_never_passes(name):
+    arrays = trace(0)
+    assert check(arrays | {"step": 3}, **FLAGS).ok
+    arrays[name.upper()] = arrays.pop(name)
+    verdict = check(arrays, **FLAGS)
+    assert verdict.stage == name
+    assert ids(verdict) == {"arrays=unknown"}
+
+
+@pytest.mark.parametrize(
+    ("like", "array"),
+    [("verl_0_9", "ref_logps"), ("openrlhf", "ref_logps"), ("open_instruct", "sampler_logps")],
+)
+def test_a_preset_needs_the_arrays_that_its_flags_need(like, array):
+    with pytest.raises(UserError, match=array):
+        check(trace(0, beta=0) | {array: None}, like=like)
+
+
+def test_a_preset_passes_without_an_array_that_reaches_no_result():
+    arrays = trace(0, faults=["sequence mean"], beta=0) | {"ref_logps": None}
+    assert check(arrays, like="paper", beta=0).ok
+    assert check(arrays | {"loss": None, "logps_grad": None}, like="paper").ok
+
+
+@pytest.mark.parametrize(
+    ("gap", "found"), [(0.1, set()), (1, {"sampler_logps=far"}), (-2, {"sampler_logps=far"})]
+)
+def test_a_sampler_that_is_far_from_the_old_policy_is_a_bug(gap, found):
+    arrays = trace(0)
+    verdict = check(arrays | {"sampler_logps": arrays["old_logps"] + gap}, **FLAGS)
+    assert ids(verdict, "bug") == found
+    assert verdict.ok == (not found)
 
 
 @pytest.mark.parametrize("junk", [float("nan"), float("inf"), 1e30])
 def test_junk_in_masked_positions_is_ignored(junk):
     arrays = trace(0)
-    for name in ("logps", "old_logps", "ref_logps", "logps_grad"):
+    for name in ("logps", "old_logps", "ref_logps"):
         arrays[name] = arrays[name].where(arrays["completion_mask"].bool(), junk)
     assert check(arrays, **FLAGS).ok
 

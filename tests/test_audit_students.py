@@ -125,6 +125,52 @@ def test_no_epsilon_is_a_bug_that_names_the_tied_group(result):
     assert f"{result}: agrees" not in probe(step, std_epsilon=0).details
 
 
+@pytest.mark.parametrize("tie", [0.0, 0.7])
+def test_a_step_that_raises_on_a_tied_group_has_a_bug(tie):
+    def step(t):
+        if (t["rewards"].view(-1, 8) == tie).all(1).any():
+            raise ZeroDivisionError("no spread")
+        return {"advantages": planted.step(t)["advantages"]}
+
+    verdict = probe(step)
+    assert not verdict.ok
+    assert ids(verdict, "bug") == {"result=error"}
+    assert "no spread" in str(verdict)
+
+
+def test_a_step_that_punishes_an_all_wrong_group_does_not_pass():
+    def step(t):
+        is_all_wrong = (t["rewards"].view(-1, 8) == 0).all(1).repeat_interleave(8)
+        return {"advantages": planted.step(t)["advantages"].masked_fill(is_all_wrong, -1)}
+
+    assert not probe(step).ok
+
+
+@pytest.mark.parametrize("result", ["advantages", "loss"])
+@pytest.mark.parametrize(("made_up", "found"), [(0, {"unscored=0"}), (1, {"unscored=1"}), (-1, set())])
+def test_a_step_that_makes_up_a_missing_reward_does_not_pass(made_up, found, result):
+    verdict = probe(
+        lambda t: {result: planted.step(t | {"rewards": t["rewards"].nan_to_num(made_up)}, beta=0)[result]}
+    )
+    assert not verdict.ok
+    assert ids(verdict, "bug") == found
+
+
+@pytest.mark.parametrize("mend", [lambda A: A, torch.nan_to_num], ids=["NaN", "0"])
+def test_a_step_that_knows_no_missing_reward_passes_with_a_warning(mend):
+    verdict = probe(lambda t: {"advantages": mend(normalised(t, lambda mean, std: std + 1e-4))})
+    assert verdict.ok
+    assert "unscored" in str(verdict)
+
+
+def test_the_probe_sees_a_gradient_on_padding_that_leaves_the_loss_alone():
+    def step(t):
+        leak = (t["logps"] - t["logps"].detach()) * (1 - t["completion_mask"])
+        return {"loss": token_mean(ppo(t), t) + leak.mean()}
+
+    assert ids(probe(step)) == {"logps_grad=padding"}
+
+
 def test_a_recorded_nan_is_named_in_a_tied_group_and_refused_elsewhere():
     arrays = {"rewards": [1, 0, 1, 1], "group": [0, 0, 1, 1], "completion_mask": [[1]] * 4}
     arrays["logps"] = [[-1.0]] * 4

@@ -65,9 +65,8 @@ def test_the_command_writes_the_same_runs_with_the_plainest_cpu_instructions(gol
     plainest = {"ATEN_CPU_CAPABILITY": "default", "MKL_CBWR": "COMPATIBLE"}
     done = helpers.python("-m", "plaingrpo.audit", "export", "made & kept", **plainest)
     assert done.returncode == 0, done.stderr
-    for name in NAMES:
+    for name in [*NAMES, "hard"]:
         run = Path("made & kept/runs", name).absolute()
-        assert_pinned(run)
         assert parting(golden / name, run, "--tolerance", 1e-12) is None
         for start in (golden / name).glob("start/**/*.safetensors"):
             assert (run / start.relative_to(golden / name)).read_bytes() == start.read_bytes()
@@ -82,6 +81,36 @@ def test_they_log_every_update_and_reach_the_branches_that_they_are_for(golden):
     assert max(defaults.series("frac_reward_zero_std")) > 0
     assert min(max(paper.series(name)) for name in ("kl", "clip_ratio/low_mean", "clip_ratio/high_mean")) > 0
     assert {len(turns) for group in episodes.rollouts for turns in sampled_ids(group)["turns"]} == {1, 2, 3}
+
+
+def test_the_hard_run_has_its_hard_inputs_from_the_first_update(golden):
+    first = [group for group in Folder(golden / "hard").rollouts if group["step"] == 0]
+    assert json.loads((golden / "hard/config.json").read_text())["temperature"] != 1
+    assert all(0 in group["prompt_ids"] for group in first)  # the stop token
+    assert any(None in group["rewards"] for group in first)
+    assert len({len(group["prompt_ids"]) for group in first}) > 1
+    lengths = [len(ids) for group in first for ids in group["completion_ids"]]
+    assert sum(lengths[:8]) != sum(lengths[8:])  # of the two micro-batches
+
+
+def test_the_models_config_leaves_nothing_to_a_default(golden):
+    config = json.loads((golden / "hard/start/config.json").read_text())
+    assert config.keys() >= {
+        "head_dim",
+        "rms_norm_eps",
+        "rope_theta",
+        "max_position_embeddings",
+        "hidden_act",
+    }
+
+
+def test_a_run_with_an_adapter_opens_where_it_was_copied_to(golden):
+    shutil.copytree(
+        golden / "episodes", "moved", ignore=shutil.ignore_patterns("final", "adapter", "checkpoint-20")
+    )
+    resumed = helpers.run({"output_dir": "moved", "resume": True})
+    close(resumed.weights, Folder(golden / "episodes").weights)
+    assert json.loads(Path("moved/config.json").read_text())["env"].startswith(str(Path("moved").absolute()))
 
 
 def test_every_precision_holds_the_starting_weights_exactly(golden):

@@ -137,3 +137,10 @@ def test_a_run_of_d1d86ca_resumes_with_its_batch_and_an_edits_state(padding_idx)
 
 def test_a_golden_run_of_d1d86ca_agrees_with_todays(exported):
     assert helpers.command("diff", STORED / "d1d86ca/golden/paper", exported / "runs/paper") == 0
+
+
+def test_a_golden_run_of_d1d86ca_opens_far_from_where_it_was_written():
+    shutil.copytree(STORED / "d1d86ca/golden/paper", "moved")
+    assert helpers.command("export", "moved/checkpoint-20", "model") == 0
+    close(load_file("model/model.safetensors"), load_file("moved/final/model.safetensors"))
+    assert run({"output_dir": "moved", "resume": True, "max_steps": 21}).series("step")[-1] == 21

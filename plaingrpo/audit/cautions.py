@@ -6,12 +6,10 @@ import torch
 
 from plaingrpo.audit import formulas
 from plaingrpo.audit.catalogue import Slots
-from plaingrpo.audit.request import NEEDED_ARRAYS, Request
+from plaingrpo.audit.request import Request
 from plaingrpo.audit.step import Step
 from plaingrpo.config.presets import PRESET_NOTES
 from plaingrpo.console import excerpt
-
-_OF_GOLDEN_CASES = ("grad.", "updated.")  # arrays that a golden case has beside its trace
 
 
 def of_the_objective(step: Step, request: Request, objective: Slots) -> Iterator[str]:
@@ -19,12 +17,6 @@ def of_the_objective(step: Step, request: Request, objective: Slots) -> Iterator
     cfg = request.cfg
     if cfg.like in PRESET_NOTES:
         yield PRESET_NOTES[cfg.like]
-    for name, array in NEEDED_ARRAYS.items():
-        if getattr(cfg, name) and array not in step.trace:
-            effect = (
-                "old_logps stand in for them" if array == "sampler_logps" else "its KL term is not checked"
-            )
-            yield f"--like {cfg.like} uses {array}, which the trace lacks: {effect}."
     if request.allows_either_side_of_the_filter and not objective["drop_tied_groups"]:
         yield (
             f"--like {cfg.like} drops tied groups before the loss, and this step counts them. It is taken as "
@@ -37,13 +29,10 @@ def of_the_objective(step: Step, request: Request, objective: Slots) -> Iterator
         )
     if cfg.mask_truncated_completions:
         yield "completion_mask is taken as given: it must already be 0 on truncated completions."
-    if "logps_grad" in step.trace and step.trace["logps_grad"][~step.mask].any():
-        yield "logps_grad is not 0 outside the mask. That is ignored, but in a real gradient it is a bug."
 
 
 def of_unchecked_arrays(step: Step, request: Request, unknown: list[str], has_stop_id: bool) -> Iterator[str]:
     trace = step.trace
-    unknown = [name for name in unknown if not name.startswith(_OF_GOLDEN_CASES)]
     if unknown:
         names = excerpt(", ".join(unknown), 200)
         yield f"these arrays are not part of a trace, and were not checked: {names}"
@@ -57,9 +46,6 @@ def of_unchecked_arrays(step: Step, request: Request, unknown: list[str], has_st
 def of_a_weak_trace(step: Step, objective: Slots) -> Iterator[str]:
     """The branches that the trace's inputs do not reach."""
     t = step.tokens
-    A, _ = step.trained_on(step.reference)
-    if not A.any():
-        yield "weak trace: all advantages are 0, so the policy term is not tested."
     if "loss" not in step.trace and "logps_grad" not in step.trace:
         return
     ratio = step.ratio(objective)[t.mask]

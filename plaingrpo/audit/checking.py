@@ -12,6 +12,7 @@ from plaingrpo.audit.log_probs import model_outcomes
 from plaingrpo.audit.request import make_step, read_request
 from plaingrpo.audit.trace import RESULTS, read_trace, refuse_nan
 from plaingrpo.audit.verdict import Verdict, conclude
+from plaingrpo.console import excerpt
 
 
 def check(
@@ -33,16 +34,18 @@ def check(
         stop_ids = arrays["stop_id"].tolist()
     step = make_step(arrays, request)
 
-    outcomes = []
+    outcomes = plain_bugs.misspelt_outcomes(arrays, unknown_names) + plain_bugs.sampler_outcomes(step)
     if request.cfg.model:
         outcomes += model_outcomes(step, request.cfg.model, request.cfg.temperature)
     if stop_ids:
         outcomes += plain_bugs.mask_outcomes(arrays, stop_ids)
     comparison = compare_results(step, request)
     outcomes += comparison.outcomes
-    if not outcomes and not stop_ids:
+    if not (comparison.outcomes or request.cfg.model or stop_ids):
+        names = excerpt(", ".join([*arrays, *unknown_names]), 300)
         raise UserError(
-            "the trace has nothing to check: it needs rewards and advantages, a loss or logps_grad"
+            "the trace has nothing to check: it needs rewards and advantages, a loss or logps_grad. "
+            f"It has: {names}"
         )
 
     objective = comparison.objective
@@ -53,4 +56,8 @@ def check(
     ]
     found = {finding.id for outcome in outcomes for finding in outcome.findings}
     warnings += [f"{name} is accepted, but was not found." for name in request.accepted if name not in found]
-    return conclude(outcomes, request.accepted, warnings)
+    verdict = conclude(outcomes, request.accepted, warnings)
+    A, _ = step.trained_on(step.reference)
+    if verdict.ok and comparison.outcomes and not A.any():
+        raise UserError("all advantages are 0, so any trainer would pass: record a step whose rewards differ")
+    return verdict

@@ -64,7 +64,8 @@ def test_advantages(case):
 
 Each folder in `runs/` is an ordinary run of 20 updates in float64, with a checkpoint after each. `start/` is
 its starting model, and `config.json` has its options. Train on its `rollouts.jsonl`, write a `metrics.jsonl`,
-and compare: `plaingrpo diff runs/NAME YOURS`.
+and compare: `plaingrpo diff runs/NAME YOURS`. Take `hard` last: it has a temperature, a KL term, two
+micro-batches, unscored completions (a reward of null), and the stop token inside its prompts.
 """
 
 
@@ -75,7 +76,7 @@ def export(folder: str | os.PathLike[str]) -> list[str]:
         raise UserError(f"{folder} exists and is not an empty folder: name a new one")
     with disk.writing(folder), contextlib.redirect_stdout(io.StringIO()):
         for name, options in RUNS.items():
-            _write_run(folder / "runs" / name, options)
+            _write_run(folder / "runs" / name, options, is_hard=name == "hard")
         _write_cases(folder)  # last, so that `load_cases` opens only a folder that is whole
         (folder / "README.md").write_text(_README)
         shutil.copyfile(cases.__file__, folder / "golden.py")
@@ -85,8 +86,7 @@ def export(folder: str | os.PathLike[str]) -> list[str]:
 # ---------------------------------------------------------------------------- the model
 
 _DIGITS = "01234"
-_STOP = 0
-_MODEL = {
+_MODEL = {  # it leaves nothing to a default, since small trainers know none
     "model_type": "llama",
     "architectures": ["LlamaForCausalLM"],
     "vocab_size": 8,  # the digits, <eos>, <unk> and =
@@ -95,7 +95,15 @@ _MODEL = {
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
-    "eos_token_id": _STOP,
+    "head_dim": 4,
+    "hidden_act": "silu",
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10000.0,
+    "attention_bias": False,
+    "attention_dropout": 0.0,
+    "mlp_bias": False,
+    "eos_token_id": 0,
     "bos_token_id": None,
     "pad_token_id": None,
 }
@@ -245,6 +253,12 @@ def recall(prompts, completions, **_):
     return rewards
 
 
+def recall_or_none(prompts, completions, **_):
+    """The same, but an answer that begins with 0 is unscored."""
+    rewards = recall([prompt.replace("<eos>", "") for prompt in prompts], completions)
+    return [None if answer.startswith("0") else reward for answer, reward in zip(completions, rewards)]
+
+
 def remind(row, conversation):
     """Ends the episode if the answer holds every digit of the prompt, and else names those it lacks."""
     missing = set(row["prompt"]) - {"="} - set(conversation[-1]["content"])
@@ -263,22 +277,30 @@ RUNS: dict[str, dict[str, Any]] = {
     "defaults": {},
     "paper": {"like": "paper", "num_iterations": 2, "warmup_steps": 3, "weight_decay": 0.1},
     "episodes": {"max_turns": 3, "lora_r": 4, "lora_target_modules": ["q_proj", "v_proj", "up_proj"]},
+    "hard": {
+        "temperature": 0.7,
+        "beta": 0.04,
+        "per_device_train_batch_size": 8,
+        "gradient_accumulation_steps": 2,
+    },
 }
 
 
-def _write_run(folder: Path, options: dict[str, Any]) -> None:
+def _write_run(folder: Path, options: dict[str, Any], is_hard: bool) -> None:
+    """A hard run has a stop token between the digits of its prompts, and unscored completions."""
     start = folder / "start"
     rows = folder / "train.jsonl"
     task = folder / "golden_task.py"
     _write_model(start)
     prompts = [*permutations(_DIGITS, 2), *permutations(_DIGITS, 3)]  # so that a batch needs padding
-    rows.write_text("".join(json.dumps({"prompt": "".join(digits) + "="}) + "\n" for digits in prompts))
+    between = "<eos>" if is_hard else ""
+    rows.write_text("".join(json.dumps({"prompt": between.join(digits) + "="}) + "\n" for digits in prompts))
     task.write_text(_TASK)
     cfg = Config(
         **_OF_ALL | _OF_RUNS | options,
         model=str(start),
         train_file=str(rows),
-        reward=[f"{task}:recall"],
+        reward=[f"{task}:recall_or_none" if is_hard else f"{task}:recall"],
         env=f"{task}:remind" if "max_turns" in options else None,
         output_dir=str(folder),
     )

@@ -5,10 +5,50 @@ from torch import Tensor
 
 from plaingrpo import UserError
 from plaingrpo.audit import formulas
-from plaingrpo.audit.catalogue import BUG
+from plaingrpo.audit.catalogue import BUG, Slots
+from plaingrpo.audit.figures import share
 from plaingrpo.audit.step import Step
-from plaingrpo.audit.trace import Trace, first_nan, not_finite
+from plaingrpo.audit.trace import RESULTS, Trace, first_nan, not_finite
 from plaingrpo.audit.verdict import Finding, Outcome, differs
+from plaingrpo.console import excerpt
+
+# The mean distance in nats between the sampler's log-probs and the trainer's. Other kernels, a coarser
+# precision or weights that are a few updates old explain far less.
+_FAR_FROM_SAMPLER = 0.5
+
+
+def misspelt_outcomes(trace: Trace, unknown: list[str]) -> list[Outcome]:
+    """An array that we do not know may be meant as one that is missing, which then goes unchecked."""
+    lacking = [name for name in ("rewards", *RESULTS) if name not in trace]
+    if not unknown or not lacking:
+        return []
+    text = f"the trace has {excerpt(', '.join(unknown))}, but no {' or '.join(lacking)}: is a name misspelt?"
+    return [differs(lacking[0], Finding("arrays=unknown", BUG, text, 1.0), "is missing")]
+
+
+def sampler_outcomes(step: Step) -> list[Outcome]:
+    """The sampler must have drawn from the old policy, or nearly."""
+    t = step.tokens
+    gap = (t.sampler - t.old)[t.mask]
+    distance = gap.abs().mean()
+    if not distance > _FAR_FROM_SAMPLER:
+        return []
+    text = "the sampler is not the old policy: do they differ in their weights, temperature or tokens?"
+    finding = Finding("sampler_logps=far", BUG, text, share(gap, t.old[t.mask]))
+    return [differs("sampler_logps", finding, f"are {distance:.2g} nats from the old policy's, on average")]
+
+
+def padding_outcomes(step: Step, objective: Slots) -> list[Outcome]:
+    """No token outside the mask may have a gradient, unless a finding on the mask tells of that already."""
+    if "logps_grad" not in step.trace:
+        return []
+    gradient = step.trace["logps_grad"].double()
+    stray = gradient.masked_fill(step.mask | formulas.mask_of(objective["mask"], step.mask), 0)
+    if not stray.any():
+        return []
+    text = "tokens outside the mask have a gradient, so padding is trained on"
+    finding = Finding("logps_grad=padding", BUG, text, share(-stray, gradient))
+    return [differs("logps_grad", finding, f"is not 0 outside the mask, first in {_first(stray.any(1))}")]
 
 
 def mask_outcomes(trace: Trace, stop_ids: list[int]) -> list[Outcome]:

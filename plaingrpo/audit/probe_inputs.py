@@ -89,6 +89,13 @@ def with_lone_group(given: Trace) -> Trace:
     return given | {"group": group}
 
 
+def with_unscored(given: Trace, completions: int) -> Trace:
+    """The first completions of a group with varied rewards are unscored."""
+    rewards = given["rewards"].clone()
+    rewards.view(-1, GROUP_SIZE)[4, :completions] = math.nan
+    return given | {"rewards": rewards}
+
+
 def with_one_moved(given: Trace, completion: int) -> Trace:
     """One completion has other log-probs."""
     logps = given["logps"].clone()

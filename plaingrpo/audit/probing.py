@@ -10,19 +10,18 @@ from torch import Tensor
 from plaingrpo import UserError
 from plaingrpo.audit import cautions, words
 from plaingrpo.audit import probe_inputs as cases
-from plaingrpo.audit.catalogue import BUG, CONVENTION, Slots, part_of
+from plaingrpo.audit.catalogue import BUG, Slots
 from plaingrpo.audit.compare import UNEXPLAINED, compare_results
 from plaingrpo.audit.figures import share
 from plaingrpo.audit.plain_bugs import tied_group_gives_nan
 from plaingrpo.audit.request import Request, make_step, read_request
-from plaingrpo.audit.step import Step
-from plaingrpo.audit.trace import Trace, first_nan, not_finite, read_trace
+from plaingrpo.audit.search_space import choices
+from plaingrpo.audit.trace import Trace, first_nan, read_trace
 from plaingrpo.audit.verdict import Finding, Outcome, Verdict, conclude, differs
 from plaingrpo.console import excerpt
 
 _Function = Callable[[dict[str, Tensor]], Mapping[str, Any] | None]
 
-_NOTICEABLE_ADVANTAGE = 0.01  # in a tied group, as a share of the mean size of all
 _NOTICEABLE_COUPLING = 1e-4  # as a share of the gradient
 _MOVED_COMPLETION = 1
 
@@ -84,30 +83,27 @@ class _Probe:
 
     def verdict(self, given: Trace) -> Verdict:
         trace = self._trace(given)
-        stage_with_nan = first_nan(trace)
-        if stage_with_nan:  # perhaps from the tied group, and then the rest can be checked without one
+        if first_nan(trace):  # perhaps from the tied group, and then the rest can be checked without one
             given = cases.inputs(tie=None)
-            untied = self._trace(given)
-            if first_nan(untied):
-                return self._verdict_on_nan(untied)
-            self._outcomes.append(tied_group_gives_nan(stage_with_nan, trace["rewards"], cases.IN_LAST_GROUP))
-            trace = untied
+            trace = self._trace(given)
+        stage = first_nan(trace)
+        if stage:
+            text = "finite inputs give NaN or infinity: is there a log of a log-prob, or a division by 0?"
+            finding = Finding("result=nan", BUG, text, 1.0)
+            return conclude([Outcome(stage, [f"{stage}: not finite"], [finding], explained=False)], [], [])
 
-        step = make_step(trace, self._request)
-        objective = self._find_objective(step, given)
-        if not stage_with_nan:
-            self._try_other_ties(step, objective)
-        objective = self._try_lone_group(step, objective, given)
-        self._try_coupling(step, given)
+        self._step = make_step(trace, self._request)
+        self._stage = "advantages" if "advantages" in trace else "logps_grad"  # where a wrong advantage shows
+        self._objective = self._find_objective(given)
+        self._try_ties()
+        self._try_lone_group(given)
+        self._try_unscored(given)
+        self._try_coupling(given)
 
-        warnings = [
-            *cautions.of_the_objective(step, self._request, objective),
-            *cautions.of_a_weak_trace(step, objective),
-            *self._warnings,
-        ]
+        warnings = [*cautions.of_the_objective(self._step, self._request, self._objective), *self._warnings]
         verdict = conclude(self._outcomes, self._request.accepted, warnings)
         if verdict.explained:
-            verdict.details += ["The step computes:", *words.formula(objective, "logps_grad" in trace)]
+            verdict.details += ["The step computes:", *words.formula(self._objective, "logps_grad" in trace)]
         return verdict
 
     def _trace(self, given: Trace) -> Trace:
@@ -117,26 +113,27 @@ class _Probe:
         results = call(self._function, given | {"advantages": advantages})
         return read_trace(given | results)[0]
 
-    def _further_trace(self, given: Trace, case: str) -> Trace | None:
-        """The same for a case that many trainers never meet, and so may refuse."""
+    def _further_trace(self, given: Trace, case: str, may_refuse: bool = False) -> Trace | None:
+        """The same, or None if the function raises. That is a bug, unless it may refuse the case."""
         try:
             return self._trace(given)
         except Exception as error:
-            self._warnings.append(f"{case} is not tested, since the step raised {excerpt(repr(error), 120)}")
-            return None
+            text = f"the step raised {excerpt(repr(error), 120)}"
+        if may_refuse:
+            self._warnings.append(f"{case} is not tested, since {text}")
+        else:
+            self._add_bug("result=error", f"on {case}, {text}", case)
+        return None
 
-    def _verdict_on_nan(self, trace: Trace) -> Verdict:
-        stage = first_nan(trace) or "loss"
-        text = "finite inputs give NaN or infinity: is there a log of a log-prob, or a division by 0?"
-        finding = Finding("result=nan", BUG, text, 1.0)
-        outcome = Outcome(stage, [f"{stage}: not finite"], [finding], explained=False)
-        return conclude([outcome], self._request.accepted, self._warnings)
+    def _add_bug(self, name: str, text: str, case: str) -> None:
+        self._outcomes.append(differs(self._stage, Finding(name, BUG, text, 1.0), f"differs with {case}"))
 
-    def _find_objective(self, step: Step, given: Trace) -> Slots:
+    def _find_objective(self, given: Trace) -> Slots:
         """On one shape, a divisor that is the padded width looks like a constant. So we look at two."""
+        step = self._step
         other = None
         if "logps_grad" in step.trace:
-            trace = self._further_trace(cases.reshaped(given), "another padded width")
+            trace = self._further_trace(cases.reshaped(given), "another padded width", may_refuse=True)
             if trace and not first_nan(trace):
                 other = step.but(trace=trace)
         gradient = ["logps_grad"]
@@ -147,75 +144,82 @@ class _Probe:
         self._outcomes += comparison.outcomes
         return comparison.objective
 
-    def _try_other_ties(self, step: Step, objective: Slots) -> None:
-        stage = _first_result(step)
-        for tie in (0.0, cases.ROUNDED_TIE):
-            trace = self._further_trace(cases.inputs(tie), f"a group whose rewards all equal {tie:g}")
-            if not trace:
-                continue
-            stage_with_nan = first_nan(trace)
-            if stage_with_nan:
-                self._outcomes.append(
-                    tied_group_gives_nan(stage_with_nan, trace["rewards"], cases.IN_LAST_GROUP)
-                )
+    def _departs(self, trace: Trace) -> bool:
+        """Whether the objective, which gave the results on the usual inputs, fails on these."""
+        return self._fits(self._step.trace) and not self._fits(trace)
+
+    def _fits(self, trace: Trace) -> bool:
+        return self._step.but(trace=trace).agrees(self._objective, [self._stage])
+
+    def _compare(self, trace: Trace, case: str, moves: list[Slots]) -> None:
+        """If the function departs from its objective on a case, one of the moves may name that."""
+        if not self._departs(trace):
+            return
+        step = self._step.but(trace=trace, reference=self._objective)
+        how = f"differs with {case}"
+        for move in moves:
+            if step.agrees(self._objective | move, [self._stage]):
+                self._objective = self._objective | move
+                [finding] = words.findings(step, self._objective, [self._stage])
+                self._outcomes.append(differs(self._stage, finding, how))
                 return
-            if tie != cases.ROUNDED_TIE or not step.agrees(objective, [stage]):
-                continue
-            moved = (trace[stage] - step.trace[stage])[cases.IN_LAST_GROUP].abs().max()
-            is_noticeable = moved > _NOTICEABLE_ADVANTAGE * step.trace[stage].abs().mean()
-            if is_noticeable and not step.but(trace=trace).agrees(objective, [stage]):
-                effect = f"an advantage of {moved:.2g}" if stage == "advantages" else "a gradient"
+        self._outcomes.append(Outcome(self._stage, [f"{self._stage}: {how}", UNEXPLAINED], explained=False))
+
+    def _try_ties(self) -> None:
+        """Every trainer meets groups that are all right, all wrong, or all partly right."""
+        for tie in (1.0, 0.0, cases.ROUNDED_TIE):
+            case = f"a group whose rewards all equal {tie:g}"
+            trace = self._further_trace(cases.inputs(tie), case)
+            if not trace:
+                return
+            stage = first_nan(trace)
+            if stage:
+                self._outcomes.append(tied_group_gives_nan(stage, trace["rewards"], cases.IN_LAST_GROUP))
+                return
+            if tie != cases.ROUNDED_TIE:
+                self._compare(trace, case, [])
+            elif self._departs(trace):
                 self._warnings.append(
-                    f"a tied group of eight rewards of {tie} gets {effect}: their mean has a rounding error, "
-                    "which a tiny epsilon magnifies. Set the advantages to 0 where a group's rewards are all "
-                    "equal, or use an epsilon of 1e-4."
+                    f"a tied group of eight rewards of {tie} gets an advantage: their mean has a rounding "
+                    "error, which a tiny epsilon magnifies. Set the advantages to 0 where a group's rewards "
+                    "are all equal, or use an epsilon of 1e-4."
                 )
 
-    def _try_lone_group(self, step: Step, objective: Slots, given: Trace) -> Slots:
-        """Returns the objective, with what it does to a group of one."""
-        stage = _first_result(step)
-        trace = self._further_trace(cases.with_lone_group(given), "a group of one")
+    def _try_lone_group(self, given: Trace) -> None:
+        case = "a group of one"
+        trace = self._further_trace(cases.with_lone_group(given), case, may_refuse=True)
         if not trace:
-            return objective
-        how = "differs with a group of one"
-        if not_finite(trace, stage).any():
-            finding = Finding("lone_group=nan", BUG, "a group of one gives NaN", 1.0)
-            self._outcomes.append(differs(stage, finding, how))
-            return objective
-        if torch.equal(trace[stage], step.trace[stage]):
-            self._warnings.append("the step does not read `group`, so a group of one is not tested.")
-            return objective
+            return
+        if first_nan(trace):
+            self._add_bug("lone_group=nan", f"{case} gives NaN", case)
+        elif torch.equal(trace[self._stage], self._step.trace[self._stage]):
+            self._warnings.append(f"the step does not read `group`, so {case} is not tested.")
+        else:
+            self._compare(trace, case, choices("lone_group"))
 
-        lone = step.but(trace=trace)
-        if not step.agrees(objective, [stage]) or lone.agrees(objective, [stage]):
-            return objective
-        with_reward = objective | {"lone_group": "reward"}
-        if not lone.agrees(with_reward, [stage]):
-            self._outcomes.append(Outcome(stage, [f"{stage}: {how}", UNEXPLAINED], explained=False))
-            return objective
-        part = part_of("lone_group", "reward")
-        size = share(trace[stage] - step.trace[stage], step.trace[stage])
-        finding = Finding("lone_group=reward", CONVENTION, part.text, size, part.whose)
-        self._outcomes.append(differs(stage, finding, how))
-        return with_reward
+    def _try_unscored(self, given: Trace) -> None:
+        """A trainer whose rewards are never None may give up the group. It may not make up a reward."""
+        case = "an unscored completion"
+        trace = self._further_trace(cases.with_unscored(given, 1), case, may_refuse=True)
+        if not trace:
+            return
+        if first_nan(trace) or self._fits(cases.with_unscored(trace, cases.GROUP_SIZE)):
+            self._warnings.append(f"{case} spoils its whole group, so no reward may be None.")
+        else:
+            self._compare(trace, case, choices("unscored"))
 
-    def _try_coupling(self, step: Step, given: Trace) -> None:
+    def _try_coupling(self, given: Trace) -> None:
         """One completion's log-probs must not change the gradient of another."""
         found = [finding.id for outcome in self._outcomes for finding in outcome.findings]
-        if "logps_grad" not in step.trace or "rows=pooled" in found:
+        if "logps_grad" not in self._step.trace or "rows=pooled" in found:
             return
         trace = self._further_trace(cases.with_one_moved(given, _MOVED_COMPLETION), "a second set of logps")
         if not trace:
             return
-        change = trace["logps_grad"] - step.trace["logps_grad"]
+        change = trace["logps_grad"] - self._step.trace["logps_grad"]
         change[_MOVED_COMPLETION] = 0
-        size = share(change, step.trace["logps_grad"])
+        size = share(change, self._step.trace["logps_grad"])
         if change.any() and size > _NOTICEABLE_COUPLING:
             text = "one completion's log-probs change other completions' gradients"
             finding = Finding("rows=coupled", BUG, text, size)
             self._outcomes.append(differs("logps_grad", finding, "differs when another completion moves"))
-
-
-def _first_result(step: Step) -> str:
-    """The stage at which a fault in the advantages first shows."""
-    return "advantages" if "advantages" in step.trace else "logps_grad"

@@ -25,13 +25,15 @@ FLAGS += [
     if option.topic == "Objective" and not name.startswith(_OF_THE_LOOP)
 ]
 
-NEEDED_ARRAYS = {  # for each option that is on
+_NEEDED_ARRAYS = {  # for each option that is on
     "beta": "ref_logps",
     "entropy_coef": "entropy",
     "use_sampler_logps": "sampler_logps",
     "vllm_importance_sampling_correction": "sampler_logps",
 }
-_FINDINGS_WITHOUT_SLOT = ("logps", "prompt_ids", "precision", "stop_token", "rows", "result")
+_FINDINGS_WITHOUT_SLOT = (
+    "logps prompt_ids precision stop_token rows result arrays sampler_logps logps_grad".split()
+)
 
 
 @dataclass(frozen=True)
@@ -64,17 +66,21 @@ def read_request(
 
     options: dict[str, Any] = {"per_device_train_batch_size": len(trace["logps"])} | flags
     cfg = Config(**options)
-    for name, array in NEEDED_ARRAYS.items():
-        if flags.get(name) and array not in trace:
-            raise UserError(f"--{name} {flags[name]} needs the array {array}, which the trace lacks")
+    reaches_a_result = "loss" in trace or "logps_grad" in trace or cfg.kl_in == "advantages"
+    for name, array in _NEEDED_ARRAYS.items():
+        # A preset's trainer that always takes the ratio against the sampler records that as old_logps.
+        has_stand_in = name == "use_sampler_logps" and name not in flags and "old_logps" in trace
+        if getattr(cfg, name) and reaches_a_result and array not in trace and not has_stand_in:
+            raise UserError(
+                f"the objective has --{name} {getattr(cfg, name)}, which needs the array {array}. "
+                "Record that, or turn the option off."
+            )
     return Request(cfg, flags, getattr(torch, precision or "float64"), accepted)
 
 
 def make_step(trace: Trace, request: Request) -> Step:
     """Where the request leaves the reference open, it is the one that comes closest to the trace."""
     reference = slots_of(request.cfg)
-    if "ref_logps" not in trace:
-        reference |= {"beta": 0.0, "kl_in_advantages": 0.0}
     step = Step(trace, reference, request.cfg.max_completion_length, request.precision)
 
     allowed = [reference | {"normalizer": name} for name in _allowed_normalizers(trace, request, reference)]

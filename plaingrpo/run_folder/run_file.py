@@ -1,6 +1,7 @@
 """Reads a run's config.json, which is what makes a folder a run folder."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ def read_run(folder: Path) -> dict[str, Any]:
     if "format_version" in config:
         check_format(config["format_version"], path)
         if isinstance(config.get("inputs"), dict):
-            return migrated(config)
+            return migrated(after_a_move(config, folder))
     if not path.is_file():
         why = "it has no config.json" if folder.is_dir() else "there is no such folder"
     elif "model_type" in config:
@@ -36,6 +37,27 @@ def read_run(folder: Path) -> dict[str, Any]:
     else:
         why = "no run wrote its config.json (a new run takes a recipe as --config)"
     raise UserError(f"{folder} is no run folder: {why}. Name the folder that has the run's metrics.jsonl.")
+
+
+def after_a_move(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The config, with each path that led into the run's folder leading to where that folder is now.
+
+    A golden run holds its own model, data and reward, so it opens anywhere.
+    """
+    if not (folder / "metrics.jsonl").exists():  # a copy of config.json alone: the run has not moved
+        return config
+    then = f"{config.get('output_dir')}{os.sep}"
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, list):
+            return [moved(item) for item in value]
+        if not isinstance(value, str) or not value.startswith(then):
+            return value
+        inside = value.removeprefix(then)
+        file, _, _ = inside.partition(":")  # a function is named as file.py:function
+        return str(folder.absolute() / inside) if (folder / file).exists() else value
+
+    return {name: moved(value) for name, value in config.items()}
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from helpers import lines, write_rows
 SAME_NAME = """
     max_steps num_generations per_device_train_batch_size max_completion_length num_iterations
     loss_type beta use_bias_correction_kl learning_rate warmup_steps weight_decay logging_steps save_steps
+    temperature gradient_accumulation_steps
 """.split()
 
 
@@ -72,7 +73,7 @@ def train_trl(run, **changes):
     return Path("trl")
 
 
-@pytest.mark.parametrize("name", ["defaults", "paper", "episodes"])
+@pytest.mark.parametrize("name", ["defaults", "paper", "episodes", "hard"])
 def test_trl_follows_the_golden_run(golden, name):
     result = diff(golden / name, train_trl(golden / name))
     assert result["ok"], result
@@ -87,6 +88,7 @@ def test_trl_follows_the_golden_run(golden, name):
     [
         ("defaults", {"adam_beta2": 0.95}, 2, "weights"),
         ("episodes", {"adam_beta1": 0.0, "adam_beta2": 0.0}, 2, "weights"),
+        ("hard", {"temperature": 1.0}, 1, "gradient norm"),
         ("paper", {"warmup_steps": 4}, 2, "learning rate"),
         ("paper", {"sync_ref_model": True, "ref_model_sync_steps": 4}, 5, "loss"),
     ],
