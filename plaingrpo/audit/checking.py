@@ -40,7 +40,7 @@ def check(
     if stop_ids:
         outcomes += plain_bugs.mask_outcomes(arrays, stop_ids)
     comparison = compare_results(step, request)
-    outcomes += comparison.outcomes
+    outcomes += comparison.outcomes + plain_bugs.padding_outcomes(step, comparison.objective)
     if not (comparison.outcomes or request.cfg.model or stop_ids):
         names = excerpt(", ".join([*arrays, *unknown_names]), 300)
         raise UserError(

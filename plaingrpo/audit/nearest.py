@@ -6,7 +6,7 @@ from plaingrpo.audit.catalogue import Slots, changed_slots
 from plaingrpo.audit.figures import decimals, share
 from plaingrpo.audit.step import Step
 from plaingrpo.audit.weight_fit import WeightFit
-from plaingrpo.audit.words import cause
+from plaingrpo.audit.words import brief_text_of
 
 _TOO_FAR = 0.25  # a fit that misses by more than this share of the result would only mislead
 _TIGHT = 2.5  # a description may hold for up to this many times the tokens that are wrong,
@@ -37,8 +37,9 @@ def nearest(step: Step, slots: Slots, stage: str) -> list[str]:
     if size > _TOO_FAR:
         return _place(step, step.reference, step.is_wrong(step.reference, stage))
     wrong = step.is_wrong(slots, stage)
+    parts = "; ".join(brief_text_of(name, slots[name]) for name in changed_slots(slots, step.reference))
     return [
-        f"  The nearest fit, which is no finding: {cause(slots, step.reference) or 'the reference'}.",
+        f"  The nearest fit, which is no finding: {parts or 'the reference'}.",
         f"  It misses {int(wrong.sum())} of the elements, by {size:.2g} of the whole.",
         *_place(step, slots, wrong),
     ]

@@ -13,7 +13,7 @@ from plaingrpo.audit import probe_inputs as cases
 from plaingrpo.audit.catalogue import BUG, Slots
 from plaingrpo.audit.compare import UNEXPLAINED, compare_results
 from plaingrpo.audit.figures import share
-from plaingrpo.audit.plain_bugs import tied_group_gives_nan
+from plaingrpo.audit.plain_bugs import padding_outcomes, tied_group_gives_nan
 from plaingrpo.audit.request import Request, make_step, read_request
 from plaingrpo.audit.search_space import choices
 from plaingrpo.audit.trace import Trace, first_nan, read_trace
@@ -141,7 +141,7 @@ class _Probe:
             comparison = compare_results(other, self._request, reshaped=step)  # only that one shows it
         else:
             comparison = compare_results(step, self._request, reshaped=other)
-        self._outcomes += comparison.outcomes
+        self._outcomes += comparison.outcomes + padding_outcomes(step, comparison.objective)
         return comparison.objective
 
     def _departs(self, trace: Trace) -> bool:

@@ -86,6 +86,10 @@ def text_of(slot: str, value: Any) -> str:
     return text
 
 
+def brief_text_of(slot: str, value: Any) -> str:
+    return _filled(part_of(slot, value).flags, value) or _statement(slot, value)
+
+
 def _statement(slot: str, value: Any) -> str:
     text = part_of(slot, value).text
     if slot == "beta" and value == 0:
