@@ -86,7 +86,7 @@ def test_they_log_every_update_and_reach_the_branches_that_they_are_for(golden):
 def test_the_hard_run_has_its_hard_inputs_from_the_first_update(golden):
     first = [group for group in Folder(golden / "hard").rollouts if group["step"] == 0]
     assert json.loads((golden / "hard/config.json").read_text())["temperature"] != 1
-    assert all(0 in group["prompt_ids"] for group in first)  # the stop token
+    assert any(0 in group["prompt_ids"] for group in first)  # the stop token
     assert any(None in group["rewards"] for group in first)
     assert len({len(group["prompt_ids"]) for group in first}) > 1
     lengths = [len(ids) for group in first for ids in group["completion_ids"]]

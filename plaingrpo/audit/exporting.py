@@ -287,14 +287,17 @@ RUNS: dict[str, dict[str, Any]] = {
 
 
 def _write_run(folder: Path, options: dict[str, Any], is_hard: bool) -> None:
-    """A hard run has a stop token between the digits of its prompts, and unscored completions."""
+    """A hard run has a stop token inside some prompts, and unscored completions."""
     start = folder / "start"
     rows = folder / "train.jsonl"
     task = folder / "golden_task.py"
     _write_model(start)
-    prompts = [*permutations(_DIGITS, 2), *permutations(_DIGITS, 3)]  # so that a batch needs padding
-    between = "<eos>" if is_hard else ""
-    rows.write_text("".join(json.dumps({"prompt": between.join(digits) + "="}) + "\n" for digits in prompts))
+    with rows.open("w") as file:
+        for digits in (*permutations(_DIGITS, 2), *permutations(_DIGITS, 3)):  # so that a batch needs padding
+            prompt = "".join(digits) + "="
+            if is_hard:
+                prompt = prompt.replace("2", "2<eos>")
+            file.write(json.dumps({"prompt": prompt}) + "\n")
     task.write_text(_TASK)
     cfg = Config(
         **_OF_ALL | _OF_RUNS | options,
