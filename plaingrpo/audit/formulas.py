@@ -34,6 +34,7 @@ def _options(slots: Slots, **changes: Any) -> Any:
         "vllm_importance_sampling_correction": slots["correction"] != "none",
         "vllm_importance_sampling_mode": slots["correction"],
         "kl_in": "loss",
+        "normalizer_in_use": "token",  # the weights are applied elsewhere
         "kl_normalizer": None,
         "program": SHIPPED,
         "dtype": "float64",
