@@ -117,14 +117,12 @@ def refusals(prefix: str = "") -> Iterator[None]:
     """The reference refuses with a ValueError. Here that is a UserError, which gets no traceback."""
     try:
         yield
-    except UserError:
-        raise
     except ValueError as error:
+        if isinstance(error, UserError):  # no clause of its own: at exit, this module's names may be gone
+            raise
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
         line = traceback.extract_tb(error.__traceback__)[-1].line or ""
         is_ours = frame.f_globals["__name__"].startswith("plaingrpo.")
-        if is_ours and line.startswith(
-            "raise "
-        ):  # any other is a mistake in the code, and keeps its traceback
+        if is_ours and line.startswith("raise "):  # any other is a mistake in the code: keep its traceback
             raise UserError(f"{prefix}{error}") from error
         raise

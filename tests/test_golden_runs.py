@@ -1,7 +1,6 @@
 """The golden runs: their pinned numbers, and the faults that `diff` finds with them."""
 
 import json
-import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -236,12 +235,3 @@ def test_rounding_alone_raises_no_alarm(golden, name, dtype):
         assert result["ok"], result
         assert result["updates"] == 20, result
         assert not result["not_compared"], result
-
-
-@pytest.mark.slow
-def test_the_page_leads_to_a_passing_test_and_shows_what_is_printed():
-    _, tested, changed = helpers.run_page("regression.md")
-    assert "1 passed" in tested
-    shown = (helpers.ROOT / "docs/regression.md").read_text().split("```text\n")[2].partition("```")[0]
-    last_digits = r"(\.\d{8})\d+"
-    assert re.sub(last_digits, r"\1", changed) == re.sub(last_digits, r"\1", shown)

@@ -12,6 +12,7 @@ from plaingrpo import UserError
 from plaingrpo.audit import assert_matches, check, export, load_cases
 from plaingrpo.audit.exporting import one_update
 from plaingrpo.audit.request import FLAGS
+from plaingrpo.models import load
 from plaingrpo.report import write_report
 
 import helpers
@@ -144,3 +145,17 @@ def test_a_golden_run_of_d1d86ca_opens_far_from_where_it_was_written():
     assert helpers.command("export", "moved/checkpoint-20", "model") == 0
     close(load_file("model/model.safetensors"), load_file("moved/final/model.safetensors"))
     assert run({"output_dir": "moved", "resume": True, "max_steps": 21}).series("step")[-1] == 21
+
+
+def test_a_moved_golden_run_starts_again_from_its_config():
+    shutil.copytree(STORED / "d1d86ca/golden/paper", "moved")
+    assert helpers.command("--config", "moved/config.json", "--output_dir", "again", "--save_steps", 20) == 0
+    close(Folder("again").weights, Folder("moved").weights, 1e-11)
+
+
+def test_a_moved_golden_adapter_finds_its_base(exported):
+    shutil.copytree(exported / "runs/episodes", "moved")
+    for adapter in ("moved/adapter", "moved/start/adapter"):
+        path = Path(adapter, "adapter_config.json")
+        path.write_text(path.read_text().replace(json.dumps(str(exported))[1:-1], "/gone"))
+        assert load(adapter).chat.source.base[0] == str(Path("moved/start").absolute())

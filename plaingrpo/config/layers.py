@@ -25,7 +25,7 @@ from plaingrpo.console import excerpt, warn
 from plaingrpo.run_folder import run_file
 
 # The rest of a run's config.json.
-NOT_OPTIONS = ("format_version", "versions", "inputs", "ranks", "derived", "_preset")
+NOT_OPTIONS = ("format_version", "versions", "inputs", "ranks", "derived")
 
 # Turning the first on displaces the second, which is another way to say the same thing.
 _ALTERNATIVES = {

@@ -41,6 +41,7 @@ def read_config(path: Path) -> Values:
         raise UserError(f"the config {path} must hold one mapping, from the options' names to their values")
     if "format_version" in content:
         run_file.check_format(content["format_version"], path)
+        return run_file.after_a_move(content, path.parent)
     return content
 
 

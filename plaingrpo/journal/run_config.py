@@ -31,6 +31,7 @@ def describe(
 ) -> dict[str, Any]:
     """The content of config.json. Paths from the directory `start` become absolute, to work from anywhere."""
     options = asdict(cfg)
+    del options["_preset"]  # it is no option
     inputs = _inputs(task, held_out)
     inputs["program"] = cfg.program.file.name
     if cfg.eval_holdout and not cfg.replay:

@@ -46,6 +46,12 @@ def _with_base(adapter: Source, folder: Path) -> Source:
     """The model that an adapter names, but with the adapter's own tokenizer and template, if it has them."""
     config = read_json(folder / ADAPTER_CONFIG)
     name = str(config.get("base_model_name_or_path") or folder.parent)  # verl's lie inside their base
+    stored = Path(name)
+    if stored.is_absolute() and not stored.exists():  # the two may have moved together, as in a golden run
+        if folder.parent.name == stored.name:
+            name = str(folder.parent)
+        elif folder.with_name(stored.name).is_dir() and (folder / BASE_DIGEST).exists():
+            name = str(folder.with_name(stored.name))
     revision = None if Path(name).expanduser().is_dir() else config.get("revision")
     try:
         base = open_source(name, revision, is_base=True)
