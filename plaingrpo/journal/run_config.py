@@ -91,7 +91,7 @@ def _code(task: Task) -> dict[str, str]:
     code = task.functions.digests | {file.name: file_digest(file) for file in edited_neighbours.values()}
     if task.functions.arguments:
         for name, function in task.functions.scorer.functions.items():
-            if not getattr(function, "__module__", "").startswith("plaingrpo."):
+            if not str(getattr(function, "__module__", None)).startswith("plaingrpo."):
                 code[name] = digest(function, "")
     return code
 
