@@ -71,7 +71,8 @@ def run_arms(run: Run, arms: dict[str, Options], seeds: list[int], folder: Path,
     if script:
         _run_in_processes(partial(_run_one, run, script), waiting, jobs)
     else:
-        for options in tqdm(waiting, "runs", leave=False):
+        for number, options in enumerate(waiting, 1):
+            say(f"Run {number} of {len(waiting)}")
             _run_one(run, None, options)
     state_of.cache_clear()
     for path in chain(*folders.values()):
