@@ -32,7 +32,13 @@ def test_install_and_train(base, kind, tmp_path):
     }[kind]
     done = python("-m", "pip", "install", *offline, "--target", site, *what, PYTHONPATH="")
     assert done.returncode == 0, done.stderr
-    assert not list(site.glob("*.py")) and not list(site.rglob("*.pyi"))
+    assert not list(site.glob("*.py"))
+    assert not list(site.rglob("*.pyi"))
+    if kind == "editable":  # an edit to the clone acts
+        with (clone / "sampler.py").open("a", encoding="utf-8") as file:
+            file.write("print('edited')\n")
+    else:
+        assert {file.name for file in site.glob("plaingrpo/reference/*.py")} == set(CORE)
 
     # This reads the .pth files, and hides the checkout, which the environment may have installed too.
     hide = f"sys.path[:] = [path for path in sys.path if path != {str(ROOT)!r}]"
@@ -43,11 +49,16 @@ def test_install_and_train(base, kind, tmp_path):
         "import model\ndef score(completions, **_): return [model.MINE] * len(completions)"
     )
     options = base | {"reward": ["mine.py:score"], "max_steps": 1, "output_dir": "out"}
-    program = [site / "bin/plaingrpo"] if kind == "wheel" else [sys.executable, "-m", "plaingrpo"]
+    program = (
+        [shutil.which("plaingrpo", path=site / "bin")]
+        if kind == "wheel"
+        else [sys.executable, "-m", "plaingrpo"]
+    )
     done = subprocess.run(
         [*program, *flags(options)], env=os.environ | {"PYTHONPATH": str(site)}, capture_output=True
     )
     assert done.returncode == 0, done.stderr
+    assert (b"edited" in done.stdout) == (kind == "editable")
     assert Folder("out").series("reward") == [0.25]
 
 
