@@ -96,7 +96,7 @@ def learn(model: Transformer, chat: Chat, rows: list[dict[str, Any]], cfg: Confi
         update(model, reference, optimizer, prompts, completions, A, cfg)
 
         curve.append(rewards.mean().item())
-        print(f"step {step:2}  reward {curve[-1]:5.2f}  wanted {answers[0]:>2}, wrote {texts[0]!r}")
+        print(f"step {step:2}  reward {curve[-1]:5.2f}  wanted {answers[0]:>2}, wrote {texts[0]!a}")
     return curve
 
 

@@ -1,6 +1,7 @@
 """Find the bug. One line of this GRPO is wrong, and yet its reward rises. The docstrings are right.
 
     python exercises/bug_2.py                      trains a tiny model
+    python exercises/harm.py 2                     trains it on a task where this bug does harm
     python exercises/check.py exercises/bug_2.py   names the bug, or confirms your fix
 
 Shapes: P prompts with a group of G completions each, so N = P G in all; T tokens in the longest.
@@ -122,7 +123,7 @@ def learn(model: Transformer, chat: Chat, rows: list[dict[str, Any]], cfg: Confi
         update(model, reference, optimizer, prompts, completions, A, cfg)
 
         curve.append(rewards.mean().item())
-        print(f"step {step:2}  reward {curve[-1]:5.2f}  wanted {answers[0]:>2}, wrote {texts[0]!r}")
+        print(f"step {step:2}  reward {curve[-1]:5.2f}  wanted {answers[0]:>2}, wrote {texts[0]!a}")
     return curve
 
 

@@ -6,9 +6,11 @@ What is right comes from grpo.py, and never from the solution, which a teacher m
 import copy
 import io
 import math
+import re
 from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from dataclasses import replace
+from functools import partial
 from statistics import mean
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -30,6 +32,20 @@ COMPLETIONS = [[5, 6, STOP], [STOP], [7, 3, 3, 8], [4, STOP], [9, 5, STOP], [6, 
 ADVANTAGES = torch.tensor([1.0, -1.0, 0.5, -0.5, 1.5, -0.7], dtype=torch.float64)
 
 ROUNDING = 1e-3  # as a share of the result: far above float32's, and far below any mistake's effect
+
+# The audit kit speaks to authors of trainers. These put its findings into a student's words, by their ids and
+# then word by word. A finding that is still about something else is left out, and a small case stands for it.
+OUR_TEXTS = {
+    "grouping=tiled": "each column is taken for a group, but a group is a row. Take mean and std over dim 1.",
+    "grouping=batch": "the mean is that of all rewards, and not of each group. Take it over dim 1.",
+}
+OUR_WORDS = {
+    "the normaliser": "the mean over tokens",
+    "KL estimator": "KL term",
+    "the reference, a constant": "what they should be, a constant",
+    "of its micro-batch of": "of the batch of",
+}
+NOT_IN_THE_ASSIGNMENT = re.compile(r"\b(ids?|tiled|trace|micro-batch|sampler|unscored|normaliser|logged)\b")
 
 
 class Mistake(Exception):
@@ -61,10 +77,15 @@ def distance(theirs: Tensor, ours: Tensor) -> float:
 
 
 def named(verdict: audit.Verdict) -> list[str]:
-    """The audit kit's findings, without the flags that would make grpo.py do the same."""
+    """The audit kit's findings, in the assignment's words."""
     lines = []
     for finding in verdict.findings:
-        text = finding.text.partition(": it matches with")[0]
+        text = finding.text.partition(": it matches with")[0]  # the flags that make grpo.py do the same
+        text = OUR_TEXTS.get(finding.id, text)
+        for theirs, ours in OUR_WORDS.items():
+            text = text.replace(theirs, ours)
+        if NOT_IN_THE_ASSIGNMENT.search(text):
+            continue
         if finding.kind == "bug":
             lines.append(f"bug: {text}")
         elif verdict.explained:  # a convention that fits only in part would mislead
@@ -208,21 +229,36 @@ SINGLE_TOKENS = [(1, 1, 0), (1, 0, 1), (2, 1, 0), (2, -1, 0), (0.5, 1, 0), (0.5,
 
 
 def grpo_loss(student: Student) -> None:
-    # A loss may rely on the kind of mask that its author's log_probs makes.
+    # The policy term comes first, alone. Neither epsilon is the usual 0.2, which may have been typed in.
+    for cfg in (Config(epsilon=0.3, beta=0), Config(epsilon=0.1, beta=0.5)):
+        on_their_masks(partial(grade_loss_under, cfg, student["grpo_loss"]), student)
+
+
+def on_their_masks(grade: Callable[[torch.dtype], None], student: Student) -> None:
+    """A loss may rely on the kind of mask that its author's log_probs makes. So it must work with that."""
     mask_type = torch.bool
     with suppress(Exception):
         mask_type = their_log_probs(student, random_model(0).model)[1].dtype
+    try:
+        grade(mask_type)
+    except (Mistake, IndexError, RuntimeError) as error:
+        if mask_type == torch.bool:
+            raise
+        try:
+            grade(torch.bool)
+        except (Mistake, IndexError, RuntimeError):
+            raise error from None
+        raise Mistake(
+            f"it is right for a mask of booleans, but your log_probs makes one of {mask_type}. As an index, "
+            "a mask of integers picks rows 0 and 1, and not the tokens. Write x[mask.bool()]."
+        ) from None
 
-    # The policy term comes first, alone. Neither epsilon is the usual 0.2, which may have been typed in.
-    for cfg in (Config(epsilon=0.3, beta=0), Config(epsilon=0.1, beta=0.5)):
-        grade_loss_under(cfg, student, mask_type)
 
-
-def grade_loss_under(cfg: Config, student: Student, mask_type: torch.dtype) -> None:
+def grade_loss_under(cfg: Config, their_function: Callable[..., Tensor], mask_type: torch.dtype) -> None:
     def their_loss(logps: Tensor, old: Tensor, ref: Tensor, A: Tensor, mask: Tensor) -> Tensor:
         inputs = [logps, old, ref, A.double(), mask.to(mask_type)]  # in the types that the loop has
         given = [x.clone() for x in inputs]
-        loss: Tensor = student["grpo_loss"](*given, cfg)
+        loss: Tensor = their_function(*given, cfg)
         if isinstance(loss, Tensor):
             loss = loss.squeeze()
         expect_tensor(loss, "the loss", (), "one number")
@@ -234,13 +270,31 @@ def grade_loss_under(cfg: Config, student: Student, mask_type: torch.dtype) -> N
         loss = their_loss(t["logps"], t["old_logps"], t["ref_logps"], t["advantages"], t["completion_mask"])
         return {"loss": loss}
 
+    if shares_a_ratio(their_loss):
+        raise Mistake(
+            "there is one ratio for the whole completion, but each token must have its own. "
+            "Do not add up, or average, the log-probs before the exp."
+        )
     verdict = audit.probe(step, precision="float32", epsilon=cfg.epsilon, beta=cfg.beta)
     if verdict.ok:
         return
-    lines = [f"With epsilon {cfg.epsilon:g} and beta {cfg.beta:g}:", *named(verdict)]
-    if not verdict.explained or not verdict.findings:
+    lines = named(verdict)
+    if not verdict.explained or not lines:
         lines.append(one_wrong_token(their_loss, cfg))
-    raise Mistake("\n".join(lines))
+    raise Mistake("\n".join([f"With epsilon {cfg.epsilon:g} and beta {cfg.beta:g}:", *lines]))
+
+
+def shares_a_ratio(their_loss: Callable[..., Tensor]) -> bool:
+    """Whether one token's gradient changes with the old log-prob of the token after it."""
+    gradients = []
+    for change in (0.0, 0.05):  # too little for the clip to act
+        logps = torch.full((2, 2), -2.0, requires_grad=True)
+        old = logps.detach() + torch.tensor([0, change])
+        loss = their_loss(logps, old, logps.detach(), torch.ones(2), torch.ones(2, 2))
+        if not loss.requires_grad:
+            return False
+        gradients.append(torch.autograd.grad(loss, logps, materialize_grads=True)[0][0, 0].item())
+    return abs(gradients[0] - gradients[1]) > ROUNDING * abs(gradients[0])
 
 
 def one_wrong_token(their_loss: Callable[..., Tensor], cfg: Config) -> str:
@@ -286,11 +340,18 @@ SLIPPED_NORMS = {"no clip": math.inf, "clip to 1": 1.0}
 
 def update(student: Student) -> None:
     def their_update(model: Transformer, reference: Transformer, optimizer: torch.optim.Optimizer) -> None:
+        optimizer.register_step_post_hook(lambda *_: steps.append(True))
         student["update"](model, reference, optimizer, PROMPTS, COMPLETIONS, ADVANTAGES.clone(), UPDATE)
 
+    steps: list[bool] = []  # of the optimizer that is given
     theirs = movement(their_update)
     if not theirs.any():
         raise Mistake("the weights do not move. The order is zero_grad(), backward(), clip, step().")
+    if not steps:
+        raise Mistake(
+            "the weights move, but not by the optimizer that is given. A new optimizer in each update "
+            "forgets Adam's running averages: call step() on the argument."
+        )
     off = distance(theirs, movement(our_update))
     if off < ROUNDING:
         return
@@ -340,6 +401,59 @@ def our_update(
         our_loss(logps, old, ref, ADVANTAGES, mask, UPDATE).backward()
         clip(model.parameters(), norm)
         optimizer.step()
+
+
+# ---------------------------------------------------------------------------- the notebook's first rungs
+
+
+def reinforce_loss(student: Student) -> None:
+    logps = torch.tensor([[-1.0, -2, -3], [-0.5, -4, -6]])
+    mask = torch.tensor([[True, True, True], [True, False, False]])
+    A = torch.tensor([2.0, -1], dtype=torch.float64)
+    terms = -A[:, None] * logps
+    slips = {
+        "the sign is wrong. A loss is made small, so it needs a minus.": -terms[mask].mean(),
+        "it is the sum over tokens, and not their mean.": terms[mask].sum(),
+        "the padding is in the mean. Use the mask.": terms.mean(),
+        "the padding counts in the number of tokens.": (terms * mask).mean(),
+        "it is a mean over completions, and not over tokens.": terms[mask].sum() / 2,
+    }
+
+    def grade(mask_type: torch.dtype) -> None:
+        theirs = student["reinforce_loss"](logps.clone().requires_grad_(), A.clone(), mask.to(mask_type))
+        expect_tensor(theirs, "the loss", (), "one number")
+        case = f"logps {brief(logps)}, A {brief(A)} and the mask {mask.tolist()}"
+        expect_value(theirs, terms[mask].mean(), slips, case)
+        if not theirs.requires_grad:
+            raise Mistake("the loss has no gradient. Look for detach, item, or torch.tensor of tensors.")
+
+    on_their_masks(grade, student)
+
+
+def centred(student: Student) -> None:
+    rewards = torch.tensor([[1, 0, 0], [5, 2, 4]], dtype=torch.float64)
+    theirs = student["centred"](rewards.clone())
+    expect_tensor(theirs, "the result", (2, 3), "[P, G], like the rewards")
+    slips = {
+        "the sign is wrong. A better completion must get more.": rewards.mean() - rewards,
+        "each group has its own mean. That is the next rung!": rewards - rewards.mean(1, keepdim=True),
+    }
+    expect_value(theirs, rewards - rewards.mean(), slips, f"Rewards {brief(rewards)}")
+
+
+def expect_value(theirs: Tensor, ours: Tensor, slips: dict[str, Tensor], case: str) -> None:
+    """`slips` has the results of known mistakes, each under its description."""
+    if distance(theirs, ours) < ROUNDING:
+        return
+    known = [text for text, result in slips.items() if distance(theirs, result) < ROUNDING]
+    raise Mistake("\n".join([*known, f"{case} should give {brief(ours)}, not {brief(theirs)}."]))
+
+
+def clipped_loss(student: Student) -> None:
+    def as_grpo_loss(logps: Tensor, old: Tensor, _: Tensor, A: Tensor, mask: Tensor, cfg: Config) -> Any:
+        return student["clipped_loss"](logps, old, A, mask, cfg.epsilon)
+
+    grade_loss_under(Config(epsilon=0.3, beta=0), as_grpo_loss, torch.bool)  # the notebook gives it our mask
 
 
 # ---------------------------------------------------------------------------- training

@@ -102,6 +102,7 @@ RATIO = "(logps - old_logps).exp()"
 POLICY = "-torch.minimum(ratio * A[:, None], clipped * A[:, None])"
 KL = "ratio * (u.exp() - u - 1)"
 LOSS = "(policy + cfg.beta * kl)[mask].mean()"
+NO_GRAD = "with torch.no_grad():"
 CLIP = "torch.nn.utils.clip_grad_norm_(model.parameters(), cfg.max_grad_norm)"
 
 # Text of the solution, what stands in its place, and words that the grade must hold.
@@ -152,6 +153,8 @@ WRONG = {
     ],
     "grpo_loss": [
         (RATIO, "(old_logps - logps).exp()", "upside down"),
+        (RATIO, "((logps - old_logps) * mask).sum(1, True).exp()", "whole completion"),
+        (RATIO, "(logps - old_logps).mean(1, True).exp()", "whole completion"),
         (RATIO, "logps / old_logps", "log-probs"),
         (RATIO, "logps - old_logps", "exp"),
         (RATIO, "(logps - ref_logps).exp()", "against the reference"),
@@ -188,6 +191,7 @@ WRONG = {
         ("    optimizer.step()", "optimizer.step()", "by one step"),
         ("    optimizer.step()", "    optimizer.step", "do not move"),
         ("loss.backward()", "loss.backward(); optimizer.zero_grad()", "do not move"),
+        (NO_GRAD, f"optimizer = torch.optim.AdamW(model.parameters())\n    {NO_GRAD}", "new optimizer"),
         ("optimizer.zero_grad()", "pass", "added to the last"),
         ("(logps, old_logps, ref_logps, A", "(logps, logps.detach(), ref_logps, A", "computed again"),
         ("(logps, old_logps, ref_logps, A", "(logps, ref_logps, old_logps, A", "swapped"),
@@ -195,7 +199,7 @@ WRONG = {
         ("grpo_loss(logps, old", "-grpo_loss(logps, old", "% off"),
         ("old_logps, _ = log_probs(model", "old_logps, _ = log_probs(reference", "π_old is the reference"),
         ("log_probs(reference", "log_probs(model", "It must be the reference"),
-        ("with torch.no_grad():", "if True:", "the old ones must have no gradient"),
+        (NO_GRAD, "if True:", "the old ones must have no gradient"),
         (CLIP, "pass", "not clipped"),
         (CLIP, CLIP.replace("cfg.max_grad_norm", "1.0"), "to norm 1,"),
         (CLIP, CLIP.replace("clip_grad_norm_", "clip_grad_value_"), "each element"),

@@ -101,13 +101,29 @@ def test_a_character_that_a_tiny_model_lacks_is_refused_wherever_it_comes():
             next(train(Config(model="mine", max_completion_length=3, **files)))
 
 
-def test_each_step_of_the_derivation_quotes_lines_of_the_minimal_example():
-    source = [line.strip() for line in SOLUTION.read_text().splitlines()]
-    _, *steps, _further_reading = (ROOT / "docs/derivation.md").read_text().split("\n## ")
+@pytest.mark.slow
+def test_the_example_of_a_task_of_ones_own_learns():
+    done = python(ROOT / "examples/own_task.py")
+    assert done.returncode == 0, done.stderr
+    before, after = map(float, re.search(r"reward, sampled: (\S+) -> (\S+)", done.stdout).groups())
+    assert after > before + 0.2
+
+
+def test_each_step_of_the_derivation_points_to_functions_of_the_assignment(minimal):
+    _, *steps, _further_reading = (ROOT / "docs/derivation.md").read_text("utf-8").split("\n## ")
     assert len(steps) == 8
     for step in steps:
-        [quoted] = re.findall(r"```python\n(.*?)\n```", step, re.DOTALL)
-        assert set(quoted.splitlines()) <= set(source), quoted
+        names = re.findall(r"`(\w+)`", step.partition("In the code:")[2])
+        assert names
+        assert set(names) <= minimal.keys()
+
+
+def test_the_derivations_gradient_of_the_kl_term():
+    logp = torch.tensor(-1.0, dtype=torch.float64, requires_grad=True)
+    ratio = (logp + 1.3).exp()
+    u = -0.4 - logp
+    (ratio * (u.exp() - u - 1)).backward()
+    close(logp.grad, -ratio * u)
 
 
 def test_each_lab_quotes_the_code_of_its_cause():
@@ -117,9 +133,11 @@ def test_each_lab_quotes_the_code_of_its_cause():
         assert code in (ROOT / file).read_text(), code
 
 
-def test_the_links_of_the_exercises_lead_somewhere():
-    links = re.findall(r"\]\((.+?)\)", (ROOT / "exercises/README.md").read_text())
-    assert links and all((ROOT / "exercises" / link).exists() for link in links)
+@pytest.mark.parametrize("page", ["README.md", "course.ipynb"])
+def test_the_links_of_the_exercises_lead_somewhere(page):
+    links = re.findall(r"\]\(([\w./-]+)[#)]", (ROOT / "exercises" / page).read_text("utf-8"))
+    assert links
+    assert all((ROOT / "exercises" / link).exists() for link in links)
 
 
 @pytest.mark.slow
