@@ -160,6 +160,7 @@ def test_the_old_final_of_a_run_that_went_on_is_left_out(base):
     records = train(Config(resume=True, output_dir=stopped, max_steps=9))
     next(record for record in records if record["step"] == 3)
     records.close()
+    (stopped / "final-outdated").rename(stopped / "final")  # where a stored run may have it
     assert parting(stopped, run(options)) is None
 
 

@@ -113,8 +113,9 @@ def test_an_older_final_does_not_answer_for_a_run_that_went_on(base, capsys):
     records = grpo.train(grpo.Config(resume=True, output_dir="out", max_steps=9))
     next(record for record in records if record["step"] == 4)
     records.close()
+    assert helpers.command("generate", "out/final", "a") == 2
     replies = []
-    for source in ("out", "out/checkpoint-4", "out/final"):
+    for source in ("out", "out/checkpoint-4", "out/final-outdated"):
         capsys.readouterr()
         assert helpers.command("generate", source, "a", "b", "c", "--temperature", 1) == 0
         replies.append(capsys.readouterr().out)

@@ -177,9 +177,12 @@ def test_a_run_folder_stands_for_its_newest_state(base, options):
     assert newest_state(folder) == folder / "final"
     going_on = train(Config(resume=True, output_dir="out", max_steps=2))
     next(going_on)
-    going_on.close()  # its last update is saved, but final/ is the older one
+    going_on.close()
+    assert not [*folder.glob("final"), *folder.glob("adapter")]
+    shutil.copytree(folder / "final-outdated", folder / "final")  # where a stored run may have it
     assert newest_state(folder) == folder / "checkpoint-2"
     with pytest.raises(UserError, match="plaingrpo export"):
         load(folder)
     run({"resume": True, "output_dir": "out"})
+    assert not list(folder.glob("*-outdated"))
     assert newest_state(shutil.copytree(folder, Path("copy"))) == Path("copy/final")

@@ -23,6 +23,7 @@ from plaingrpo.ranks.ranks import Ranks
 from plaingrpo.run_folder import disk, run_file
 
 _MODEL_FILES = "model-files"  # the small files of a model that was passed from memory
+_OUTDATED = {"final": "final-outdated", "adapter": "adapter-outdated"}
 # The options of a run that make its model and its chat.
 _OF_THE_WEIGHTS = ("task", "model", "model_revision", "dtype", "lora_r", "lora_alpha", "lora_target_modules")
 _OF_THE_TEMPLATE = ("chat_template", "chat_template_path", "chat_template_kwargs")
@@ -38,11 +39,23 @@ def keep_model_files(folder: Path, chat: Chat, was_passed: bool) -> None:
             disk.write(folder / _MODEL_FILES / name, content)
 
 
+def set_models_aside(folder: Path) -> None:
+    """The run goes on, so the models of its earlier end must not be taken for its own."""
+    for name, aside in _OUTDATED.items():
+        if (folder / name).exists():
+            with disk.writing(folder / aside):
+                disk.discard(folder / aside)
+                (folder / name).rename(folder / aside)
+
+
 def write_models(folder: Path, model: Transformer, chat: Chat, base: str | None, ranks: Ranks) -> None:
     """final/, and with LoRA also adapter/. If the adapter's `base` model has no name, it goes into base/."""
     if not (ranks.is_main or ranks.shards):
         return
     _write_model(folder / "final", model, chat, ranks, merged=True)
+    if ranks.is_main:
+        for aside in _OUTDATED.values():
+            disk.discard(folder / aside)
     if not adapted(model):
         return
     if base is None:
@@ -69,7 +82,7 @@ def _write_model(path: Path, model: Transformer, chat: Chat, ranks: Ranks, merge
 def newest_state(folder: Path) -> Path:
     """What a run folder stands for: its final/, unless the run went on to a checkpoint with other weights.
 
-    The weights decide, since a copy loses its dates, and a run may stop just before it writes final/.
+    A stored run may have the final/ of an earlier end. The weights decide, since a copy loses its dates.
     """
     final = folder / "final"
     found = disk.checkpoints(folder)

@@ -83,7 +83,10 @@ def _check_resume(folder: Path, now: _RunConfig, cfg: Config, model: Source) -> 
     then = run_file.read_run(folder)
     changes = _changed_options(then, now, type(cfg)) or _changed_inputs(then, now, model)
     if changes:
-        raise UserError(f"cannot resume: {'; '.join(changes)}. Undo that, or start a new run from final/.")
+        raise UserError(
+            f"cannot resume: {'; '.join(changes)}. Undo that, or start a new run from the model that "
+            "`plaingrpo export` makes of this one."
+        )
     if (folder / "final").exists() and then["max_steps"] and not disk.checkpoints(folder):
         raise UserError(
             f"{folder} is a finished run with no checkpoint. Start a new run with --model "

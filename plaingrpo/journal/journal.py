@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from plaingrpo import UserError
-from plaingrpo.checkpoints.model_folders import write_models
+from plaingrpo.checkpoints.model_folders import set_models_aside, write_models
 from plaingrpo.checkpoints.own_state import own_state, refuse_lost_state, restore_state, variables_of
 from plaingrpo.checkpoints.resume_command import how_to_continue, python_line
 from plaingrpo.checkpoints.saver import Saver
@@ -133,6 +133,7 @@ class Journal(ExitStack):
             folder.write_config(self._config)
             if saved and self.step < self._plan.steps:
                 scripts.keep_program(self._folder, cfg.program.source, self.step)
+                set_models_aside(self._folder)
         ranks.send_weights(self._model, self.step, to_all=True)
         self._mark()
         self._guard()
