@@ -101,11 +101,29 @@ def test_what_no_checkpoint_could_give_back_is_refused_by_name(base, value):
         run(base | {"output_dir": "out"})
 
 
-@pytest.mark.parametrize("change", ["mine += 1", "mine = policy.batch"])
-def test_state_in_a_variable_of_the_loop_is_refused(base, change):
-    write_copy(change, start=["mine = 0", "limit = 3"])
+@pytest.mark.parametrize(
+    ("start", "change"),
+    [
+        ("0", "mine += 1"),
+        ("0", "mine = policy.batch"),
+        ("torch.zeros(2)", "mine += 1"),
+        ("collections.deque()", "mine.append(step)"),
+        ("collections.defaultdict(lambda: 0)", "mine[step] += 1"),
+        ("random.Random(0)", "mine.random()"),
+        ("nn.Linear(1, 1)", "mine(torch.ones(1)).backward()"),
+    ],
+)
+def test_state_in_a_variable_of_the_loop_is_refused(base, start, change):
+    write_copy(change, start=[f"mine = {start}", "limit = 3"])
     with pytest.raises(UserError, match=r"policy.mine"):
         run(base | {"output_dir": "out"})
+
+
+def test_a_variable_may_name_what_is_saved_anyway(base):
+    names = "model, optimizer, weights = policy.model, policy.optimizer, list(policy.model.parameters())"
+    start = [names, "seen = policy.seen = []", "log = sys.stdout", "teacher = copy.deepcopy(model)"]
+    write_copy("seen.append(step)", "record['seen'] = len(seen)", start=start)
+    assert assert_resumes(base).series("seen") == [1, 2, 3]
 
 
 def test_state_that_a_sampling_rank_lacks_is_refused(base):

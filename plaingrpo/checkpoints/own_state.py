@@ -1,8 +1,11 @@
 """An edit's own state: the attributes that it gives the policy. They resume as they were, or are refused."""
 
 import hashlib
+import io
 import json
+import pickle
 from contextlib import suppress
+from types import FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -95,10 +98,36 @@ def _digest(state: dict[str, Any]) -> str:
 
 
 def variables_of(loop: Any, only: Any = None) -> dict[str, str]:
-    """A digest of each of a generator's variables that holds plain data, or of `only` these."""
+    """A digest of each variable in the generator `train`, or of `only` these."""
+    variables = loop.gi_frame.f_locals
+    policy, *arguments = [variables[name] for name in loop.gi_code.co_varnames[: loop.gi_code.co_argcount]]
+    saved = [policy, *arguments, *vars(policy).values(), *policy.model.modules(), *policy.model.parameters()]
     digests = {}
-    for name, value in loop.gi_frame.f_locals.items():
-        if (only is None or name in only) and not isinstance(value, nn.Module):
-            with suppress(UserError):
-                digests[name] = _digest({name: value})
+    for name, value in variables.items():
+        if only is None or name in only:
+            with suppress(
+                TypeError, UserError, pickle.PicklingError
+            ):  # such as an open file, which is no state
+                digests[name] = _Digester(saved).digest(value)
     return digests
+
+
+class _Digester(pickle.Pickler):
+    """Pickle sees all that an object holds, so any change shows in its bytes. They are never loaded."""
+
+    def __init__(self, saved: list[Any]) -> None:
+        self._bytes = io.BytesIO()
+        self._saved = {id(x) for x in saved if not isinstance(x, int | float | str)}
+        super().__init__(self._bytes)
+
+    def digest(self, value: Any) -> str:
+        self.dump(value)
+        return hashlib.sha256(self._bytes.getvalue()).hexdigest()
+
+    def persistent_id(self, value: Any) -> Any:
+        """What stands for the value, or None to look inside it."""
+        if id(value) in self._saved or isinstance(value, FunctionType | ModuleType | type):
+            return id(value)
+        if isinstance(value, nn.Module):  # too large to read at each step, and only training moves it
+            return any(p.grad is not None for p in value.parameters())
+        return _digest({"": value}) if isinstance(value, Tensor) else None
