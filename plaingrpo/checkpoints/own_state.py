@@ -107,7 +107,7 @@ def variables_of(loop: Any, only: Any = None) -> dict[str, str]:
         if only is None or name in only:
             with suppress(
                 TypeError, UserError, pickle.PicklingError
-            ):  # such as an open file, which is no state
+            ):  # such as an open file
                 digests[name] = _Digester(saved).digest(value)
     return digests
 
