@@ -40,9 +40,9 @@ def test_install_and_train(base, kind, tmp_path):
     else:
         assert {file.name for file in site.glob("plaingrpo/reference/*.py")} == set(CORE)
 
-    # This reads the .pth files, and hides the checkout, which the environment may have installed too.
-    hide = f"sys.path[:] = [path for path in sys.path if path != {str(ROOT)!r}]"
-    (site / "sitecustomize.py").write_text(f"import site, sys; {hide}; site.addsitedir({str(site)!r})")
+    # This reads the .pth files, and hides any checkout, which the environment may have installed too.
+    hide = "sys.path[:] = [path for path in sys.path if not os.path.exists(path + '/grpo.py')]"
+    (site / "sitecustomize.py").write_text(f"import os, site, sys; {hide}; site.addsitedir({str(site)!r})")
     for name in CORE:
         Path(name).write_text("MINE = 0.25\n")
     Path("mine.py").write_text(
