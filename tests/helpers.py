@@ -11,7 +11,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
-from unittest import mock
+from unittest import SkipTest, mock
 
 import numpy as np
 import torch
@@ -276,8 +276,15 @@ def _child(folder, environment, target, arguments):
     target(*arguments)
 
 
+def require_posix():
+    """Skips the test that calls it, or at a file's top level all of its tests."""
+    if os.name != "posix":
+        raise SkipTest("it needs POSIX: signals, fork or a shell")
+
+
 def start(target, *arguments, **environment):
     """A new process, forked from one that has imported torch already."""
+    require_posix()
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["plaingrpo.grpo", "torch._dynamo"])
     environment = {name: str(value) for name, value in environment.items()}
@@ -313,6 +320,7 @@ def run_on_ranks(n, options, **changes):
 
 def run_page(name):
     """Run a docs page's `sh` blocks in order, as in a clone. Returns what each printed."""
+    require_posix()
     Path("grpo.py").symlink_to(ROOT / "grpo.py")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = os.environ | {

@@ -11,6 +11,8 @@ from plaingrpo import UserError, rewards
 from plaingrpo.data.rows import Solution
 from plaingrpo.rewards import algebra
 
+from helpers import require_posix
+
 # Each line: a gold, then replies. "⏎" is a line break.
 RIGHT = Path(__file__).with_name("answers_right.txt").read_text(encoding="utf-8")
 WRONG = Path(__file__).with_name("answers_wrong.txt").read_text(encoding="utf-8")
@@ -58,6 +60,7 @@ def test_math_needs_no_alarm_signal_and_no_main_thread(monkeypatch):
 
 
 def test_a_signal_to_stop_the_run_changes_no_verdict_of_math():
+    require_posix()
     process = algebra._process_of(os.getpid(), algebra.get_ident())
     process.send_signal(signal.SIGINT)
     process.send_signal(signal.SIGTERM)

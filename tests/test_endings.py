@@ -21,6 +21,8 @@ from plaingrpo.run_folder import disk
 import helpers
 from helpers import ROOT, Folder, close, finish, flags, python, run, run_on_ranks, start, start_ranks
 
+HANG_UP = 1  # Windows has no name for this signal, and skips the tests that send it.
+
 RESUME = {"output_dir": "out", "resume": True}
 SLEEP = "Path('waiting').touch(); time.sleep(100)"
 
@@ -101,12 +103,13 @@ def test_an_error_in_an_environment_or_a_metric(job, ranks, flag):
 @pytest.mark.parametrize(
     ("ranks", "number", "event"),
     [
-        *((ranks, number, SLEEP) for ranks in (1, 2) for number in (signal.SIGTERM, signal.SIGHUP)),
+        *((ranks, number, SLEEP) for ranks in (1, 2) for number in (signal.SIGTERM, HANG_UP)),
         (1, signal.SIGINT, f"try: {SLEEP}\nexcept: pass"),
     ],
 )
 def test_a_signal_abandons_a_slow_reward(job, ranks, number, event):
     """Only rank 0 gets the signal, and on two ranks it is waiting for the other."""
+    helpers.require_posix()
     Path("event").write_text(event)
     processes = launch(ranks, job)
     wait_for("waiting")
@@ -134,6 +137,7 @@ def test_a_signal_saves_while_a_reward_still_waits_for_its_threads(job):
 
 @pytest.mark.slow
 def test_sigterm_under_torchrun_and_the_printed_command(job):
+    helpers.require_posix()
     Path("event").write_text(SLEEP)
     place = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={helpers.free_port()}"]
     words = [sys.executable, "-m", "torch.distributed.run", *place, ROOT / "grpo.py", *flags(job)]

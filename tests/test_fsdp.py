@@ -18,6 +18,8 @@ from plaingrpo.ranks.ranks import Ranks, join_ranks
 import helpers
 from helpers import close, finish, flags, run, run_on_ranks, start_ranks
 
+helpers.require_posix()
+
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.8", reason="--fsdp refuses an older torch")
 slow = pytest.mark.slow
 

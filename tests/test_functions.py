@@ -56,6 +56,7 @@ def test_a_reward_in_a_package_starts_processes_of_every_kind(base, ranks, spec)
 
 
 def test_an_orphan_does_not_hold_the_folder(base):
+    helpers.require_posix()
     Path("orphan.py").write_text(
         "import os, time\ndef f(completions):\n  if not os.path.exists('pid'):\n"
         "    if not (pid := os.fork()): time.sleep(100); os._exit(0)\n"

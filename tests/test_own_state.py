@@ -67,6 +67,7 @@ def test_a_change_on_any_line_of_the_loop_resumes(base, eval_file, place, loggin
 
 
 def test_a_signal_between_the_update_and_the_last_line_loses_nothing(base):
+    helpers.require_posix()
     stop = f"        if step == 1 and not policy.cfg.resume: os.kill({os.getpid()}, {int(signal.SIGINT)})\n"
     count = "        policy.count += 1\n"
     write_copy(

@@ -11,7 +11,7 @@ import pytest
 from plaingrpo.command import read_flags
 from plaingrpo.grpo import Config
 
-from helpers import Folder, command, flags, run
+from helpers import Folder, command, flags, require_posix, run
 
 RECIPE = """\
 # as people write them
@@ -165,6 +165,7 @@ def test_an_inline_template_renders_the_prompts(base):
 
 
 def test_variables_are_refused_with_lines_that_set_them_in_a_shell(capsys):
+    require_posix()
     variables = {"RECIPE_SIGN": -1, "RECIPE_WORDS": "it's $(touch made); `touch made` é \\ !x"}
     with pytest.raises(SystemExit, match="2"):
         read(json.dumps({"env": variables}), "--env", "my.py:reply")

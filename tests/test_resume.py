@@ -20,6 +20,8 @@ from plaingrpo.run_folder import disk, log_files, run_file
 import helpers
 from helpers import Folder, finish, run, start
 
+KILL = 9  # Windows has no name for this signal, and skips the tests that send it.
+
 RESUME = {"output_dir": "out", "resume": True}
 PLACES = {
     "update": (core, "take_step"),
@@ -30,7 +32,7 @@ PLACES = {
 }
 
 
-def signalled(options, place, call, number=signal.SIGKILL):
+def signalled(options, place, call, number=KILL):
     """The command, which gets a signal right after the `call`-th call of a function."""
     real, calls = getattr(*PLACES[place]), []
 
