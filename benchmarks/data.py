@@ -16,7 +16,7 @@ from plaingrpo.models import load
 
 
 def write(path: Path, rows: int) -> None:
-    with path.open("w") as file:
+    with path.open("w", encoding="utf-8") as file:
         if path.suffix == ".csv":
             print("question,answer", file=file)
         for n in range(rows):

@@ -25,7 +25,7 @@ def run(flags: str, folder: Path | None = None) -> tuple[list[dict[str, float]],
         started = time.perf_counter()
         subprocess.run(command, check=True, capture_output=True, env=os.environ | {"OMP_NUM_THREADS": "2"})
         seconds = time.perf_counter() - started
-        records = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+        records = map(json.loads, Path(folder, "metrics.jsonl").read_text("utf-8").splitlines())
         return [record for record in records if record["mode"] == "eval"], seconds
 
 
@@ -46,7 +46,7 @@ def addition() -> None:
     assert made is not None
     with tempfile.TemporaryDirectory() as name:
         for file, part in {"fresh": made[0][:FRESH], "train": made[0][FRESH:]}.items():
-            Path(name, f"{file}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
+            Path(name, f"{file}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part), "utf-8")
         print("seed  sampled, with the standard error over sums    greedy")
         for seed in (1, 2, 3):
             folder = Path(name, str(seed))

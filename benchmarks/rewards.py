@@ -56,7 +56,7 @@ def gsm8k_trials(file: Path, rng: random.Random) -> list[Trial]:
     same = []
     bare = []
     wrong = []
-    for line in file.read_text().splitlines():
+    for line in file.read_text("utf-8").splitlines():
         solution = json.loads(line)["answer"]
         prose, _, number = solution.rpartition("\n#### ")
         wrong_number = int(number.replace(",", "")) + rng.choice([-1, 1, 10])

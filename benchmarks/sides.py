@@ -83,7 +83,7 @@ def endless_model() -> Iterator[str]:
         for file in source.iterdir():
             if file.name in changes:
                 settings = json.loads(file.read_bytes()) | changes[file.name]
-                Path(folder, file.name).write_text(json.dumps(settings))
+                Path(folder, file.name).write_text(json.dumps(settings), "utf-8")
             elif file.name != "special_tokens_map.json":
                 Path(folder, file.name).symlink_to(file.resolve())
         yield folder
@@ -99,7 +99,7 @@ def measure(side: str, job: Job, launcher: Sequence[str] = ()) -> Step:
             shutil.copy(__file__, f"{release}/benchmarks")
         folder = release if side == RELEASE else None
         done = subprocess.run(
-            command, capture_output=True, text=True, env=environment, cwd=folder, check=False
+            command, capture_output=True, encoding="utf-8", env=environment, cwd=folder, check=False
         )
     if done.returncode:
         raise SystemExit(f"{side} failed with status {done.returncode}:\n{done.stderr[-3000:]}")

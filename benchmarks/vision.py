@@ -26,7 +26,7 @@ def main() -> None:
     assert rows is not None
     with tempfile.TemporaryDirectory() as folder:
         for name, part in (("train", rows[0][:20]), ("eval", rows[1][:12])):
-            with Path(folder, f"{name}.jsonl").open("w") as file:
+            with Path(folder, f"{name}.jsonl").open("w", encoding="utf-8") as file:
                 for n, row in enumerate(part):
                     image = f"{name}{n}.png"
                     Path(folder, image).write_bytes(row["image"])

@@ -50,7 +50,7 @@ def demonstration(a: int, b: int, uses_tool: bool) -> dict[str, Any]:
 
 
 def write_lines(file: Path, lines: list[dict[str, Any]]) -> None:
-    file.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    file.write_text("".join(json.dumps(line) + "\n" for line in lines), "utf-8")
 
 
 def write_data(seed: int, folder: Path) -> None:

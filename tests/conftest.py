@@ -1,3 +1,4 @@
+import os
 from functools import cache
 
 import pytest
@@ -7,6 +8,8 @@ from hypothesis import settings
 from plaingrpo.fast import products, recomputing, tiled_head
 
 import helpers
+
+os.environ["PYTHONIOENCODING"] = "utf-8"  # what the tests read their processes' output as
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

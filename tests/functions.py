@@ -27,7 +27,7 @@ def ragged_env(row, conversation):
 
 
 def noting_metrics(predictions):
-    with Path("calls.jsonl").open("a") as file:
+    with Path("calls.jsonl").open("a", encoding="utf-8") as file:
         file.write(json.dumps(predictions.prompts) + "\n")
     return {"rows": len(predictions.prompts)}
 
@@ -35,7 +35,7 @@ def noting_metrics(predictions):
 def faulty(completion_ids, trainer_state, **_):
     """As `varied`, but at step 2 rank 1 does what the file `fault` says."""
     if trainer_state.global_step == 2 and os.environ.get("RANK") == "1" and Path("fault").exists():
-        fault = Path("fault").read_text()
+        fault = Path("fault").read_text("utf-8")
         if fault == "raise":
             raise ZeroDivisionError("planted")
         os.kill(os.getpid(), signal.SIGKILL) if fault == "kill" else time.sleep(600)
@@ -46,5 +46,5 @@ def eventful(completion_ids, trainer_state, **_):
     """As `varied`, but at step 2 the last rank runs the code in the file `event`."""
     is_last = int(os.getenv("RANK", "0")) == int(os.getenv("WORLD_SIZE", "1")) - 1
     if trainer_state.global_step == 2 and is_last and Path("event").exists():
-        exec(Path("event").read_text())
+        exec(Path("event").read_text("utf-8"))
     return varied(completion_ids)

@@ -160,7 +160,7 @@ def function(name):
 
 
 def write_rows(name, rows):
-    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows), "utf-8")
     return str(name)
 
 
@@ -172,7 +172,7 @@ def load_data(model, name, **options):
 
 
 def lines(path):
-    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+    return [json.loads(line) for line in Path(path).read_text("utf-8").splitlines()]
 
 
 class Folder:
@@ -262,7 +262,7 @@ def command(*words):
 def python(*arguments, timeout=240, **environment):
     environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"} | environment
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=timeout)
+    return subprocess.run(command, capture_output=True, encoding="utf-8", env=environment, timeout=timeout)
 
 
 def _child(folder, environment, target, arguments):
@@ -330,10 +330,10 @@ def run_page(name):
     }
     environment["PET_MASTER_PORT"], outputs = str(free_port()), []
     for block in re.findall(
-        r"^```sh\n(.*?)^```", (ROOT / "docs" / name).read_text(), re.MULTILINE | re.DOTALL
+        r"^```sh\n(.*?)^```", (ROOT / "docs" / name).read_text("utf-8"), re.MULTILINE | re.DOTALL
     ):
         done = subprocess.run(
-            ["bash", "-eo", "pipefail", "-c", block], capture_output=True, text=True, env=environment
+            ["bash", "-eo", "pipefail", "-c", block], capture_output=True, encoding="utf-8", env=environment
         )
         assert done.returncode == 0, f"{block}\n{done.stdout}\n{done.stderr}"
         print(done.stdout)

@@ -321,7 +321,7 @@ def places(name):
     """Each (file, match) of a mutant's piece."""
     pattern = r"\s+".join(map(re.escape, MUTANTS[name][1].split()))
     files = [*ROOT.glob("*.py"), *(ROOT / "plaingrpo").rglob("*.py")]
-    return [(file, match) for file in files for match in re.finditer(pattern, file.read_text())]
+    return [(file, match) for file in files for match in re.finditer(pattern, file.read_text("utf-8"))]
 
 
 def stale():
@@ -338,10 +338,12 @@ def failing_test(name):
         for path in [*ROOT.glob("*.py"), ROOT / "pyproject.toml"]:
             shutil.copy(path, copy)
         text = match.string
-        Path(copy, file.relative_to(ROOT)).write_text(text[: match.start()] + new + text[match.end() :])
+        Path(copy, file.relative_to(ROOT)).write_text(
+            text[: match.start()] + new + text[match.end() :], "utf-8"
+        )
         command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", f"tests/test_{tests}.py", *options]
         done = subprocess.run(
-            command, cwd=copy, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": copy}
+            command, cwd=copy, capture_output=True, encoding="utf-8", env=os.environ | {"PYTHONPATH": copy}
         )
     failure = re.search(r"^FAILED tests/(\S+?)(?:\[| - |$)", done.stdout, re.MULTILINE)
     return failure and failure[1]  # a mutant that merely breaks an import does not count

@@ -44,8 +44,10 @@ ARMS = {"plain": {}, "double": {"gain": 2}}
 
 
 def write_lab(arms=ARMS, scale=1, metrics=None):
-    Path("made.txt").write_text("")
-    Path("lab.py").write_text(SCRIPT.format(arms=arms, scale=scale, metrics=metrics or {"reward": "Reward"}))
+    Path("made.txt").write_text("", "utf-8")
+    Path("lab.py").write_text(
+        SCRIPT.format(arms=arms, scale=scale, metrics=metrics or {"reward": "Reward"}), "utf-8"
+    )
 
 
 @pytest.fixture
@@ -72,7 +74,7 @@ def lab(pools, monkeypatch):
         write_lab(**changes)
         monkeypatch.setattr(sys, "argv", ["lab.py", *flags.split()])
         runpy.run_path("lab.py", run_name="__main__")
-        return [tuple(map(int, line.split())) for line in Path("made.txt").read_text().splitlines()]
+        return [tuple(map(int, line.split())) for line in Path("made.txt").read_text("utf-8").splitlines()]
 
     return command
 
@@ -142,7 +144,7 @@ def test_text_stays_text_in_a_spreadsheet_and_in_the_picture(lab):
     assert header[2] == "'=HYPERLINK(1) mean"
     assert [line[0] for line in lines] == [f"'{label}" for label in risky] + plain
     assert len(list(Path("runs/lab").glob("*-seed1"))) == len(lines)
-    picture = Path("runs/lab/picture.svg").read_text()
+    picture = Path("runs/lab/picture.svg").read_text("utf-8")
     assert "β $x^$" in picture
     assert "_hidden" in picture
 
@@ -150,10 +152,10 @@ def test_text_stays_text_in_a_spreadsheet_and_in_the_picture(lab):
 def test_a_file_that_changes_between_two_runs_stops_the_comparison(lab, monkeypatch, capsys):
     def edits_between_runs(own):
         inputs = {"data.csv": watching.state_of("data.csv")}
-        Path("data.csv").write_text(Path("made.txt").read_text())
+        Path("data.csv").write_text(Path("made.txt").read_text("utf-8"), "utf-8")
         return inputs
 
-    Path("data.csv").write_text("first")
+    Path("data.csv").write_text("first", "utf-8")
     monkeypatch.setattr(watching, "inputs", edits_between_runs)
     with pytest.raises(SystemExit, match="2"):
         lab("--seeds 1")
@@ -205,12 +207,12 @@ def reading(**options):
 def test_runs_have_processes_of_their_own_and_are_made_again_when_what_they_read_changes():
     def made(files):
         write_lab()
-        script = Path("lab.py").read_text().replace("ARMS = ", f"{READS}\nARMS = ")
+        script = Path("lab.py").read_text("utf-8").replace("ARMS = ", f"{READS}\nARMS = ")
         for name, text in (files | {"lab.py": script.replace("compare(run", "compare(reading")}).items():
-            Path(name).write_text(text)
+            Path(name).write_text(text, "utf-8")
         done = python("lab.py", "--seeds", "1", "--jobs", "1")
         assert done.returncode == 0, done.stderr
-        return len(Path("made.txt").read_text().splitlines())
+        return len(Path("made.txt").read_text("utf-8").splitlines())
 
     Path("data").mkdir()
     start = {"mine.py": "x = 1", "top.txt": "a", "data/a.csv": "a"}
@@ -219,7 +221,8 @@ def test_runs_have_processes_of_their_own_and_are_made_again_when_what_they_read
     for change in ({"mine.py": "x = 22"}, {"top.txt": "b"}, {"data/a.csv": "b"}, {"data/b.csv": "new"}):
         assert made(change) == 2, change
     pids = {
-        json.loads(file.read_text())["records"][0]["pid"] for file in Path("runs").glob("*/*/outcome.json")
+        json.loads(file.read_text("utf-8"))["records"][0]["pid"]
+        for file in Path("runs").glob("*/*/outcome.json")
     }
     assert len(pids) == 1
     assert os.getpid() not in pids

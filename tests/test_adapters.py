@@ -40,7 +40,9 @@ def test_it_trains_on_with_itself_as_the_reference(base, first):
     base |= {"model": str(first / "adapter"), "beta": 0.1, "lr_scheduler_type": "constant"}
     second = run(base)
     assert second.series("kl")[0] == 0 < second.series("kl")[1]
-    configs = [json.loads((x / "adapter/adapter_config.json").read_text()) for x in (first, second.path)]
+    configs = [
+        json.loads((x / "adapter/adapter_config.json").read_text("utf-8")) for x in (first, second.path)
+    ]
     assert configs[0] == configs[1]
     for loaded in (load(second.path / "adapter", "float64"), load_checkpoint(second.path)):
         close(hidden(loaded), hidden(load(second.path / "final", "float64")))
@@ -63,14 +65,14 @@ def test_it_trains_on_with_itself_as_the_reference(base, first):
 )
 def test_an_adapter_that_we_would_misread_is_refused(first, change, cause):
     file = Path(first, "adapter/adapter_config.json")
-    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    file.write_text(json.dumps(json.loads(file.read_text("utf-8")) | change), "utf-8")
     with pytest.raises(UserError, match=cause):
         load(file.parent)
 
 
 def test_a_rank_that_is_written_with_a_point_is_that_rank(first):
     file = first / "adapter/adapter_config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"r": 2.0}))
+    file.write_text(json.dumps(json.loads(file.read_text("utf-8")) | {"r": 2.0}), "utf-8")
     close(hidden(load(file.parent, "float64")), hidden(load(first / "final", "float64")))
 
 
@@ -96,7 +98,9 @@ def test_a_trained_adapter_inside_a_model_folder_is_never_passed_over(base, firs
     load_checkpoint(before)
 
     config = inner / "adapter_config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"base_model_name_or_path": None}))
+    config.write_text(
+        json.dumps(json.loads(config.read_text("utf-8")) | {"base_model_name_or_path": None}), "utf-8"
+    )
     close(hidden(load(inner, "float64")), hidden(load(first / "final", "float64")))
     scale_weights(inner, 0, "lora_B")
     close(hidden(load(folder)), hidden(load(base["model"])))

@@ -45,7 +45,7 @@ def test_a_runs_config_repeats_it_and_flags_override_it(base):
     Folder("again").assert_identical(first)
     assert helpers.command(*["--config", "again/config.json", "--gradient_accumulation_steps", "2"]) == 0
     [fresh] = Path("runs").iterdir()
-    assert json.loads((fresh / "config.json").read_text())["generation_batch_size"] == 16
+    assert json.loads((fresh / "config.json").read_text("utf-8"))["generation_batch_size"] == 16
 
 
 @pytest.mark.parametrize(

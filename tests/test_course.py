@@ -127,10 +127,10 @@ def test_the_derivations_gradient_of_the_kl_term():
 
 
 def test_each_lab_quotes_the_code_of_its_cause():
-    causes = re.findall(r"\*\*Cause\*\*, in `(.+?)`: `(.+?)`", (ROOT / "docs/labs.md").read_text())
+    causes = re.findall(r"\*\*Cause\*\*, in `(.+?)`: `(.+?)`", (ROOT / "docs/labs.md").read_text("utf-8"))
     assert len(causes) == 6
     for file, code in causes:
-        assert code in (ROOT / file).read_text(), code
+        assert code in (ROOT / file).read_text("utf-8"), code
 
 
 @pytest.mark.parametrize("page", ["README.md", "course.ipynb"])

@@ -51,10 +51,10 @@ def test_a_run_that_stored_no_date_keeps_its_prompts_and_its_held_out_rows(dated
         patch.setattr(opening, "hold_out", lambda *args, real=opening.hold_out: real(*args[:3], False))
         whole = run(dated, max_steps=6, eval_steps=2)
         run(dated, max_steps=2, eval_steps=2, output_dir="out")
-    config = json.loads((path := Path("out/config.json")).read_text())
+    config = json.loads((path := Path("out/config.json")).read_text("utf-8"))
     del config["chat_template_date"]
     config["inputs"]["reading"] = 2
-    path.write_text(json.dumps(config))
+    path.write_text(json.dumps(config), "utf-8")
     noon = datetime(2025, 3, 5, 12).timestamp()
     os.utime(path, (noon, noon))
     today(20)

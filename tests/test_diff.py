@@ -27,7 +27,7 @@ def foreign(name, records, **files):
     if "rollouts" in files:
         write_rows(f"{name}/rollouts.jsonl", files["rollouts"])
     if "config" in files:
-        Path(name, "config.json").write_text(json.dumps(files["config"]))
+        Path(name, "config.json").write_text(json.dumps(files["config"]), "utf-8")
     if "final" in files:
         Path(name, "final").mkdir()
         save_file(files["final"], f"{name}/final/model.safetensors")
@@ -103,7 +103,7 @@ def test_the_worst_weight_is_shown(base):
     weights["model.norm.weight"][3] = math.nan
     save_file(weights, "second/final/model.safetensors")
     assert parting(first, second, "--tolerance", 1) == (3, "weights")
-    Path("second/final/model.safetensors").write_text("cut")
+    Path("second/final/model.safetensors").write_text("cut", "utf-8")
     with pytest.raises(UserError, match="cannot read"):
         diff(first, second)
 
@@ -141,7 +141,7 @@ def test_a_shorter_run_differs_whether_it_has_finished_or_crashed(base):
     result = diff(shorter, longer)
     assert (result["step"], result["values"], result["notes"]) == (3, [2, 3], [])
     shutil.rmtree(shorter.path / "final")
-    with (shorter.path / "updates.jsonl").open("a") as file:
+    with (shorter.path / "updates.jsonl").open("a", encoding="utf-8") as file:
         file.write('{"step": 3, "mode": "train", "lo')  # it is still being written
     assert diff(shorter, longer)["values"] == [2, 3]
     assert diff(longer, foreign("crashed", longer.records()[:1]))["values"] == [3, 1]
@@ -459,5 +459,7 @@ def test_the_exit_statuses():
 @pytest.mark.slow
 def test_the_page_shows_what_is_printed():
     *_, out = helpers.run_page("regression.md")
-    shown = (helpers.ROOT / "docs/regression.md").read_text().split("```text\n")[-1].partition("```")[0]
+    shown = (
+        (helpers.ROOT / "docs/regression.md").read_text("utf-8").split("```text\n")[-1].partition("```")[0]
+    )
     assert set(shown.splitlines()) - {"  ..."} <= set(out.splitlines())

@@ -40,7 +40,7 @@ def copy(base, teacher):
 
 @pytest.mark.parametrize("title", TITLES)
 def test_an_edit_is_about_ten_lines_of_public_names(title):
-    original, source = (ROOT / "grpo.py").read_text(), edited(title)
+    original, source = (ROOT / "grpo.py").read_text("utf-8"), edited(title)
     added = Counter(source.splitlines()) - Counter(original.splitlines())
     assert sum(n for line, n in added.items() if line) <= 11
 
@@ -102,7 +102,8 @@ def test_only_the_top_fifth_by_entropy_has_a_weight(copy):
 def test_the_curriculum_draws_the_rows_that_sometimes_pass(copy):
     Path("rewards.py").write_text(
         "def two_are_open(completions, answer):\n"
-        "    return [n % 2 if int(a) < 2 else int(a) % 2 for n, a in enumerate(answer)]\n"
+        "    return [n % 2 if int(a) < 2 else int(a) % 2 for n, a in enumerate(answer)]\n",
+        "utf-8",
     )
     changes = {"reward": ["rewards.py:two_are_open"], "max_steps": 30, "max_completion_length": 1}
     done = run(copy("Curriculum") | changes | {"output_dir": "out"})
@@ -122,7 +123,7 @@ def test_distillation_gives_each_token_the_teachers_log_prob_minus_its_own(copy,
             close(gaps[-1], logged)
     assert done.series("kl_to_teacher") == pytest.approx([-torch.cat(gaps).mean().item()])
 
-    page = write_report("out").read_text()
+    page = write_report("out").read_text("utf-8")
     assert "<b>kl_to_teacher</b>" in page and "Each token has its own advantage" in page
     texts = [text for group in done.rollouts for text in group["completions"]]
     whole = [gap for gap, text in zip(gaps, texts, strict=True) if text.isascii()]  # else tokens are joined
@@ -207,5 +208,7 @@ def test_an_edited_neighbour_runs_and_a_users_own_model_py_does_not(base):
         "sampler.py",
         of="sampler.py",
     )
-    Path("model.py").write_text("class Transformer: ...\nclass ModelConfig: ...\nraise SystemExit(8)\n")
+    Path("model.py").write_text(
+        "class Transformer: ...\nclass ModelConfig: ...\nraise SystemExit(8)\n", "utf-8"
+    )
     assert helpers.python("mine.py", *helpers.flags(base)).returncode == 7

@@ -36,8 +36,8 @@ def job(base, eval_file):
 
 def command(options, stdout=None):
     name = f"output{os.getenv('RANK', '0')}"
-    sys.stderr = Path(name).open("w", buffering=1)  # noqa: SIM115
-    sys.stdout = Path(stdout).open("w") if stdout else sys.stderr  # noqa: SIM115
+    sys.stderr = Path(name).open("w", buffering=1, encoding="utf-8")  # noqa: SIM115
+    sys.stdout = Path(stdout).open("w", encoding="utf-8") if stdout else sys.stderr  # noqa: SIM115
     sys.exit(helpers.command(*flags(options | {"output_dir": "out"})))
 
 
@@ -72,9 +72,9 @@ def assert_goes_on(step, options, ranks=1):
     ids=["in training", "in an evaluation", "in the last evaluation", "cancelled"],
 )
 def test_an_error_in_a_reward(job, ranks, event, more, cause):
-    Path("event").write_text(event)
+    Path("event").write_text(event, "utf-8")
     assert [finish(process) for process in launch(ranks, job | more)] == [2] * ranks
-    said = Path("output0").read_text()
+    said = Path("output0").read_text("utf-8")
     assert cause in said
     assert "out/checkpoint-2" in said
     assert "Traceback" not in said
@@ -86,11 +86,12 @@ def test_an_error_in_a_reward(job, ranks, event, more, cause):
 @pytest.mark.parametrize("flag", ["env", "compute_metrics"])
 def test_an_error_in_an_environment_or_a_metric(job, ranks, flag):
     code = "import os\ndef f(*_):\n  assert not os.path.exists('event')\n  return {}\n"
-    Path("mine.py").write_text(code.format({"x": 1} if flag == "compute_metrics" else None))
+    Path("mine.py").write_text(code.format({"x": 1} if flag == "compute_metrics" else None), "utf-8")
     Path("trip.py").write_text(
         "import pathlib\ndef f(completion_ids, trainer_state):\n"
         "  if trainer_state.global_step == 2 and os.path.exists('armed'): pathlib.Path('event').touch()\n"
-        "  return [sum(ids) % 5 for ids in completion_ids]\nimport os"
+        "  return [sum(ids) % 5 for ids in completion_ids]\nimport os",
+        "utf-8",
     )
     job |= {flag: "mine.py:f", "reward": ["trip.py:f"], "eval_steps": 2}
     Path("armed").touch()
@@ -110,7 +111,7 @@ def test_an_error_in_an_environment_or_a_metric(job, ranks, flag):
 def test_a_signal_abandons_a_slow_reward(job, ranks, number, event):
     """Only rank 0 gets the signal, and on two ranks it is waiting for the other."""
     helpers.require_posix()
-    Path("event").write_text(event)
+    Path("event").write_text(event, "utf-8")
     processes = launch(ranks, job)
     wait_for("waiting")
     os.kill(processes[0].pid, number)
@@ -123,7 +124,8 @@ def test_a_signal_abandons_a_slow_reward(job, ranks, number, event):
 def test_a_signal_saves_while_a_reward_still_waits_for_its_threads(job):
     Path("event").write_text(
         "from concurrent.futures import ThreadPoolExecutor\nwith ThreadPoolExecutor() as pool:\n"
-        "  work = pool.submit(time.sleep, 100); Path('waiting').touch(); work.result()"
+        "  work = pool.submit(time.sleep, 100); Path('waiting').touch(); work.result()",
+        "utf-8",
     )
     [process] = launch(1, job)
     wait_for("waiting")
@@ -138,15 +140,15 @@ def test_a_signal_saves_while_a_reward_still_waits_for_its_threads(job):
 @pytest.mark.slow
 def test_sigterm_under_torchrun_and_the_printed_command(job):
     helpers.require_posix()
-    Path("event").write_text(SLEEP)
+    Path("event").write_text(SLEEP, "utf-8")
     place = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={helpers.free_port()}"]
     words = [sys.executable, "-m", "torch.distributed.run", *place, ROOT / "grpo.py", *flags(job)]
-    agent = subprocess.Popen([*words, "--output_dir", "it's out"], stderr=subprocess.PIPE, text=True)
+    agent = subprocess.Popen([*words, "--output_dir", "it's out"], stderr=subprocess.PIPE, encoding="utf-8")
     wait_for("waiting")
     agent.terminate()
     [line] = [line for line in agent.communicate(timeout=90)[1].splitlines() if "--resume" in line]
     Path("event").unlink()
-    done = subprocess.run(line, shell=True, capture_output=True, text=True, cwd="/")
+    done = subprocess.run(line, shell=True, capture_output=True, encoding="utf-8", cwd="/")
     assert "checkpoint-2: 2 of 4" in done.stdout, done.stderr
     Folder("it's out").assert_identical(run_on_ranks(2, job))
 
@@ -164,12 +166,13 @@ def test_a_closed_pipe_or_a_full_disk_on_stdout(job, ranks, kind, status):
         "import os, sys\ndef f(completion_ids, trainer_state):\n"
         "  if trainer_state.global_step == 2 and os.path.exists('event'):\n"
         f"    sys.stdout = open({opened}, 'w')\n"
-        "  return [sum(ids) % 5 for ids in completion_ids]"
+        "  return [sum(ids) % 5 for ids in completion_ids]",
+        "utf-8",
     )
     Path("event").touch()
     job["reward"] = ["breaks.py:f"]
     assert finish((processes := launch(ranks, job))[0]) == status and all(map(finish, processes))
-    assert "Traceback" not in Path("output0").read_text()
+    assert "Traceback" not in Path("output0").read_text("utf-8")
     assert_goes_on(3, job, ranks)
 
 
@@ -271,7 +274,7 @@ def test_ctrl_c_inside_an_import_gives_no_traceback(words, library):
     """The stand-in for the library turns the exception into another, as real ones can."""
     Path("path").mkdir()
     Path(f"path/{library}.py").write_text(
-        "import signal\ntry: signal.raise_signal(signal.SIGINT)\nfinally: raise ImportError"
+        "import signal\ntry: signal.raise_signal(signal.SIGINT)\nfinally: raise ImportError", "utf-8"
     )
     done = python(*words, PYTHONPATH=f"path{os.pathsep}{ROOT}")
     assert (done.returncode, done.stderr) == (130, "Interrupted.\n")

@@ -116,7 +116,7 @@ def test_episodes_replay(episodes):
 @pytest.mark.parametrize(("body", "cause"), [("1 / 0", "raised ZeroDivisionError"), ("7", "returned 7")])
 def test_a_failing_environment_names_the_row_and_costs_no_checkpoint(base, body, cause):
     Path("env.py").write_text(
-        f"def step(row, conversation):\n    return {body} if row['answer'] == '4' else None"
+        f"def step(row, conversation):\n    return {body} if row['answer'] == '4' else None", "utf-8"
     )
     with pytest.raises(UserError, match=f"'step', on row 5 of train.jsonl, {cause}"):
         run(base, env="env.py:step", shuffle_dataset=False, save_steps=1, output_dir="out")

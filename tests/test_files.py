@@ -72,7 +72,8 @@ def test_every_encoding_reads_whatever_the_text_is_like(encoding):
 @pytest.mark.parametrize("delimiter", ",;\t")
 def test_a_line_inside_a_quoted_cell_is_no_header(model, delimiter):
     Path("a.csv").write_text(
-        'question|answer\na|b\n"Name these:\nprompt,answer,target\n""ok"""|7\nc|d\n'.replace("|", delimiter)
+        'question|answer\na|b\n"Name these:\nprompt,answer,target\n""ok"""|7\nc|d\n'.replace("|", delimiter),
+        "utf-8",
     )
     assert load_data(model, "a.csv").answers == ["b", "7", "d"]
 
@@ -122,14 +123,14 @@ def test_what_is_broken_is_refused_with_file_line_and_cause(model, name):
 
 @pytest.mark.parametrize(("name", "text"), [("a.csv", "prompt\n{}\n"), ("a.jsonl", '\n{{"prompt": "{}"}}')])
 def test_the_row_limit(model, name, text):
-    Path(name).write_text(text.format("x" * 10_000_001))
+    Path(name).write_text(text.format("x" * 10_000_001), "utf-8")
     with pytest.raises(UserError, match=r"line 2: .*10,000,000"):
         load_data(model, name)
 
 
 def test_a_cell_that_lists_column_names_is_no_header(model):
     question = "Which comes last: source, input, output, target, or sink?"
-    Path("rows.csv").write_text(f'question,answer\n"{question}",sink\nAnd first?,source\n')
+    Path("rows.csv").write_text(f'question,answer\n"{question}",sink\nAnd first?,source\n', "utf-8")
     assert [problem.row["question"] for problem in load_data(model, "rows.csv")] == [question, "And first?"]
 
 
@@ -138,8 +139,10 @@ def test_a_folder_from_save_to_disk(model):
     Path("saved").mkdir()
     with pyarrow.ipc.new_stream("saved/data-00000-of-00001.arrow", table.schema) as stream:
         stream.write_table(table)
-    Path("saved/state.json").write_text('{"_data_files": [{"filename": "data-00000-of-00001.arrow"}]}')
-    Path("saved/dataset_info.json").write_text('{"features": {}, "splits": {}}')
+    Path("saved/state.json").write_text(
+        '{"_data_files": [{"filename": "data-00000-of-00001.arrow"}]}', "utf-8"
+    )
+    Path("saved/dataset_info.json").write_text('{"features": {}, "splits": {}}', "utf-8")
     assert [problem.row for problem in load_data(model, "saved")] == ROWS
 
 
@@ -148,7 +151,7 @@ def test_a_folder_from_save_to_disk(model):
     [r"\frac{1}{2}", r"\boxed{7}", r"2 \times 3", r"\text{cm}", r"a \neq b", r"(1\right)", r"\sqrt{2}"],
 )
 def test_latex_in_json_needs_its_backslash_doubled(model, latex):
-    Path("typed.jsonl").write_text(f'{{"prompt": "a"}}\n{{"prompt": "b", "answer": "{latex}"}}')
+    Path("typed.jsonl").write_text(f'{{"prompt": "a"}}\n{{"prompt": "b", "answer": "{latex}"}}', "utf-8")
     with pytest.raises(UserError, match=r"line 2: .*backslash"):
         load_data(model, "typed.jsonl")
     assert load_data(model, write_rows("right.jsonl", [{"prompt": "b", "answer": latex}])).answers == [latex]
@@ -160,5 +163,5 @@ def test_real_control_characters_are_no_latex(model, text):
 
 
 def test_a_comma_in_metadata_stops_nothing(model):
-    Path("rows.csv").write_text("question;answer;views\nWhy 1,025?;4;1,025\n")
+    Path("rows.csv").write_text("question;answer;views\nWhy 1,025?;4;1,025\n", "utf-8")
     assert load_data(model, "rows.csv").rows == [{"question": "Why 1,025?", "answer": "4", "views": "1,025"}]

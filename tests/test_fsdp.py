@@ -142,7 +142,7 @@ def test_a_bfloat16_sampler_never_holds_its_matrices_in_float32(base):
 
 
 def command(options):
-    sys.stdout = sys.stderr = Path(f"output{os.environ['RANK']}").open("w")  # noqa: SIM115
+    sys.stdout = sys.stderr = Path(f"output{os.environ['RANK']}").open("w", encoding="utf-8")  # noqa: SIM115
     sys.exit(helpers.command(*flags(options)))
 
 
@@ -162,13 +162,14 @@ def test_ranks_save_together_unless_one_is_killed(base, fault, statuses, cause, 
         "    if os.path.exists('fault') and trainer_state.global_step == 3 and os.environ['RANK'] == '1':\n"
         "        faults = {'raise': lambda: 1 / 0, 'signal': lambda: signal.raise_signal(signal.SIGTERM)}\n"
         "        faults.get(open('fault').read(), lambda: signal.raise_signal(signal.SIGKILL))()\n"
-        "    return [float(sum(ids) % 5) for ids in completion_ids]\n"
+        "    return [float(sum(ids) % 5) for ids in completion_ids]\n",
+        "utf-8",
     )
     base |= {"reward": ["reward.py:faulty"], "save_steps": 2, "max_steps": 5}
-    Path("fault").write_text(fault)
+    Path("fault").write_text(fault, "utf-8")
     processes = start_ranks(2, command, base | on(2) | {"fsdp": True, "output_dir": "out"})
     assert [finish(process) for process in processes] == statuses
-    output = Path("output0").read_text()
+    output = Path("output0").read_text("utf-8")
     assert cause in output and newest in output and "Traceback" not in output
     Path("fault").unlink()
     resumed = run_on_ranks(2, {"output_dir": "out", "resume": True})

@@ -45,7 +45,7 @@ def _own_imports(monkeypatch):
 def test_a_reward_in_a_package_starts_processes_of_every_kind(base, ranks, spec):
     Path("lib/pack").mkdir(parents=True)
     for name, text in {"__init__": "", "util": "def double(x): return 2 * x", "rew": WORKERS}.items():
-        Path(f"lib/pack/{name}.py").write_text(text)
+        Path(f"lib/pack/{name}.py").write_text(text, "utf-8")
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     launcher = [*launcher, f"--master-port={helpers.free_port()}"] if ranks > 1 else []
     program = [ROOT / "grpo.py"] if ranks == 1 else ["-m", "plaingrpo"]
@@ -60,7 +60,8 @@ def test_an_orphan_does_not_hold_the_folder(base):
     Path("orphan.py").write_text(
         "import os, time\ndef f(completions):\n  if not os.path.exists('pid'):\n"
         "    if not (pid := os.fork()): time.sleep(100); os._exit(0)\n"
-        "    open('pid', 'w').write(str(pid)); os.kill(os.getpid(), 9)\n  return [0] * len(completions)"
+        "    open('pid', 'w').write(str(pid)); os.kill(os.getpid(), 9)\n  return [0] * len(completions)",
+        "utf-8",
     )
     process = helpers.start(run, base | {"reward": ["orphan.py:f"], "output_dir": "out"})
     while process.is_alive():
@@ -68,11 +69,11 @@ def test_an_orphan_does_not_hold_the_folder(base):
     try:
         assert run({"output_dir": "out", "resume": True}).series("step") == [1, 2, 3]
     finally:
-        os.kill(int(Path("pid").read_text()), signal.SIGKILL)
+        os.kill(int(Path("pid").read_text("utf-8")), signal.SIGKILL)
 
 
 def test_a_file_may_have_the_name_of_a_loaded_module(base):
-    Path("random.py").write_text("def f(completions): return [2] * len(completions)")
+    Path("random.py").write_text("def f(completions): return [2] * len(completions)", "utf-8")
     assert run(base, reward=["random.py:f"]).series("reward") == [2] * 3
     assert sys.modules["random"].shuffle
 
@@ -89,7 +90,7 @@ def test_the_files_that_a_reward_imports_have_digests():
     }
     for name, text in files.items():
         Path(name).parent.mkdir(exist_ok=True)
-        Path(name).write_text(text)
+        Path(name).write_text(text, "utf-8")
     finder = Finder()
     finder.find("reward", "kit/top.py:f", {})
     assert set(finder.digests) == {"top.py", "__init__.py", "near.py", "beside.py", "away.py", "far/top.py"}
@@ -97,10 +98,10 @@ def test_the_files_that_a_reward_imports_have_digests():
 
 def test_a_later_run_in_one_process_uses_the_edited_helper(monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", False)
-    Path("pays.py").write_text("import wage\ndef f(): return wage.PAY")
+    Path("pays.py").write_text("import wage\ndef f(): return wage.PAY", "utf-8")
     digests = set()
     for pay in (0.25, 0.75):
-        Path("wage.py").write_text(f"PAY = {pay}")
+        Path("wage.py").write_text(f"PAY = {pay}", "utf-8")
         finder = Finder()
         assert finder.find("reward", "pays.py:f", {})() == pay
         digests.add(finder.digests["wage.py"])
@@ -108,7 +109,9 @@ def test_a_later_run_in_one_process_uses_the_edited_helper(monkeypatch):
 
 
 def command(options):
-    sys.stdout = sys.stderr = Path(f"output{os.environ['RANK']}").absolute().open("w", buffering=1)
+    sys.stdout = sys.stderr = (
+        Path(f"output{os.environ['RANK']}").absolute().open("w", buffering=1, encoding="utf-8")
+    )
     sys.exit(helpers.command(*flags(options | {"output_dir": "out"})))
 
 
@@ -116,8 +119,8 @@ def on_ranks(ranks, options):
     """The exit status and output of rank 0."""
     statuses = [finish(process) for process in start_ranks(ranks, command, options)]
     assert len(set(statuses)) == 1
-    assert "Traceback" not in Path("output0").read_text()
-    return statuses[0], Path("output0").read_text()
+    assert "Traceback" not in Path("output0").read_text("utf-8")
+    return statuses[0], Path("output0").read_text("utf-8")
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -125,10 +128,11 @@ def test_a_reward_may_change_directory_as_it_loads_and_as_it_runs(pictures, rank
     Path("away").mkdir()
     Path("moves.py").write_text(
         "import os\nos.chdir(os.path.dirname(__file__) + '/away')\n"
-        "def f(completion_ids):\n  os.chdir('/')\n  return [sum(ids) for ids in completion_ids]"
+        "def f(completion_ids):\n  os.chdir('/')\n  return [sum(ids) for ids in completion_ids]",
+        "utf-8",
     )
     assert on_ranks(ranks, pictures | {"reward": ["moves.py:f"], "save_steps": 1})[0] == 0
-    config = json.loads(Path("out/config.json").read_text())
+    config = json.loads(Path("out/config.json").read_text("utf-8"))
     assert Folder("out").weights
     assert Path(config["train_file"]) == Path("pictures.jsonl").absolute()
 
@@ -148,7 +152,7 @@ def test_a_reward_may_change_directory_as_it_loads_and_as_it_runs(pictures, rank
 )
 def test_odd_results_are_logged_or_refused_by_name(base, eval_file, ranks, flag, body, cause):
     body = body.replace("ONES", "[1] * len(k['prompts'])")
-    Path("odd.py").write_text(f"import math, numpy as np\ndef f(*a, **k): return {body}")
+    Path("odd.py").write_text(f"import math, numpy as np\ndef f(*a, **k): return {body}", "utf-8")
     status, said = on_ranks(ranks, base | {flag: "odd.py:f", "eval_file": eval_file, "max_steps": 1})
     assert status == (2 if cause else 0)
     assert (cause or "") in said
@@ -178,7 +182,8 @@ def test_verls_compute_score(base, ranks, kind):
     Path("verls.py").write_text(
         f"{kind} compute_score(data_source, solution_str, ground_truth, extra_info=None):\n"
         "  assert (data_source, ground_truth, type(solution_str)) == ('qa', {'target': ['a']}, str)\n"
-        "  return {'score': extra_info['n'] + len(solution_str), 'pred': solution_str}"
+        "  return {'score': extra_info['n'] + len(solution_str), 'pred': solution_str}",
+        "utf-8",
     )
     row = {"data_source": "qa", "prompt": [{"role": "user", "content": "Q"}], "extra_info": {"n": 100}}
     rows = write_rows("rows.jsonl", [row | {"reward_model": {"ground_truth": {"target": ["a"]}}}] * 4)

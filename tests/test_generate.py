@@ -88,10 +88,10 @@ def test_a_prompt_may_follow_a_flag_and_is_never_lost(model, talk):
 
 def test_tools_from_one_file_share_one_run_of_it(model, talk):
     tools = "".join(f"def {name}():\n    'Does nothing.'\n" for name in "ab")
-    Path("two.py").write_text(f"with open('ran', 'a') as file:\n    file.write('x')\n{tools}")
+    Path("two.py").write_text(f"with open('ran', 'a') as file:\n    file.write('x')\n{tools}", "utf-8")
     words = ["--max_completion_length", 1, "--chat_template_path", ROOT / "examples/calculator.jinja"]
     talk(model, "Hi", *words, "--tools", "two.py:a", "two.py:b")
-    assert Path("ran").read_text() == "x"
+    assert Path("ran").read_text("utf-8") == "x"
 
 
 def test_a_checkpoint_under_another_template_still_needs_its_own_model(base, talk):

@@ -69,7 +69,7 @@ def test_the_command_writes_the_same_runs_with_the_plainest_cpu_instructions(gol
         assert parting(golden / name, run, "--tolerance", 1e-12) is None
         for start in (golden / name).glob("start/**/*.safetensors"):
             assert (run / start.relative_to(golden / name)).read_bytes() == start.read_bytes()
-        assert json.loads((run / "config.json").read_text())["model"] == str(run / "start")
+        assert json.loads((run / "config.json").read_text("utf-8"))["model"] == str(run / "start")
 
 
 def test_they_log_every_update_and_reach_the_branches_that_they_are_for(golden):
@@ -84,7 +84,7 @@ def test_they_log_every_update_and_reach_the_branches_that_they_are_for(golden):
 
 def test_the_hard_run_has_its_hard_inputs_from_the_first_update(golden):
     first = [group for group in Folder(golden / "hard").rollouts if group["step"] == 0]
-    assert json.loads((golden / "hard/config.json").read_text())["temperature"] != 1
+    assert json.loads((golden / "hard/config.json").read_text("utf-8"))["temperature"] != 1
     assert any(0 in group["prompt_ids"] for group in first)  # the stop token
     assert any(None in group["rewards"] for group in first)
     assert len({len(group["prompt_ids"]) for group in first}) > 1
@@ -93,7 +93,7 @@ def test_the_hard_run_has_its_hard_inputs_from_the_first_update(golden):
 
 
 def test_the_models_config_leaves_nothing_to_a_default(golden):
-    config = json.loads((golden / "hard/start/config.json").read_text())
+    config = json.loads((golden / "hard/start/config.json").read_text("utf-8"))
     assert config.keys() >= {
         "head_dim",
         "rms_norm_eps",
@@ -109,7 +109,9 @@ def test_a_run_with_an_adapter_opens_where_it_was_copied_to(golden):
     )
     resumed = helpers.run({"output_dir": "moved", "resume": True})
     close(resumed.weights, Folder(golden / "episodes").weights)
-    assert json.loads(Path("moved/config.json").read_text())["env"].startswith(str(Path("moved").absolute()))
+    assert json.loads(Path("moved/config.json").read_text("utf-8"))["env"].startswith(
+        str(Path("moved").absolute())
+    )
 
 
 def test_every_precision_holds_the_starting_weights_exactly(golden):

@@ -110,7 +110,7 @@ def test_a_replay_trains_on_no_other_mode_and_no_evaluated_question(model, capsy
 
 
 def test_a_run_that_left_rows_out_resumes(base):
-    lines = Path(base["train_file"]).read_text().splitlines()
+    lines = Path(base["train_file"]).read_text("utf-8").splitlines()
     base |= {"eval_file": write_rows("eval.jsonl", [json.loads(lines[0])]), "lr_scheduler_type": "constant"}
     base |= {"eval_steps": 1}
     run(base, output_dir="out", max_steps=1)

@@ -30,7 +30,7 @@ class Handler(BaseHTTPRequestHandler):
             [word for word in words if word not in ("api", "models", "datasets")],
         )
         (owner, name, action, revision), rest = [*words, "revision", "main"][:4], words[4:]
-        with Path(self.server.root, "revisions").open("a") as log:
+        with Path(self.server.root, "revisions").open("a", encoding="utf-8") as log:
             print(revision, file=log)
         commits = sorted(Path(self.server.root, "served", owner, name).glob("*"))
         folder = next((path for path in commits if path.name == revision), commits[-1] if commits else None)
@@ -47,10 +47,12 @@ class Handler(BaseHTTPRequestHandler):
             body = json.dumps(listed).encode()
         else:
             siblings = [{"rfilename": name} for name in files]
-            commit = announced.read_text() if announced.exists() and revision == "main" else folder.name
+            commit = (
+                announced.read_text("utf-8") if announced.exists() and revision == "main" else folder.name
+            )
             body = json.dumps({"id": f"{owner}/{name}", "sha": commit, "siblings": siblings}).encode()
         forced = Path(self.server.root, "status")
-        self.send_response(int(forced.read_text()) if forced.exists() else 200 if body else 404)
+        self.send_response(int(forced.read_text("utf-8")) if forced.exists() else 200 if body else 404)
         headers = {"Content-Length": len(body or b""), "ETag": tag(body or b""), "Retry-After": 0}
         for key, value in (headers | {"X-Repo-Commit": folder.name if folder else FIRST}).items():
             self.send_header(key, value)
@@ -119,14 +121,14 @@ def test_trls_dataset_options_find_the_files_of_a_config_and_its_splits(hub, bas
     }.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         helpers.write_rows(root / f"{name}.jsonl", [{"prompt": f"{name} {n}"} for n in range(size)])
-    (root / "README.md").write_text(CARD if has_card else "Sums.")
+    (root / "README.md").write_text(CARD if has_card else "Sums.", "utf-8")
     base = {name: x for name, x in base.items() if name != "train_file"} | {"dataset_name": "me/sums"}
     done = hub(base | {"dataset_config": "easy", "dataset_test_split": "validation", "output_dir": "out"})
     assert done.returncode == 0, done.stderr
     assert "#easy/train: 7 rows" in done.stdout
     assert "#easy/validation: 2 rows" in done.stdout
     assert not list(Path("cache").rglob("hard"))
-    assert FIRST in json.loads(Path("out/config.json").read_text())["train_file"]
+    assert FIRST in json.loads(Path("out/config.json").read_text("utf-8"))["train_file"]
     if has_card:
         assert "easy, hard" in hub(base).stderr
 
@@ -135,7 +137,7 @@ def test_an_edit_on_the_hub_cannot_block_a_resume(hub, base):
     base["lr_scheduler_type"] = "constant"
     shutil.copytree(base["model"], Path("served/me/tiny", FIRST))
     assert hub(base | {"model": "me/tiny", "max_steps": 1, "output_dir": "out"}).returncode == 0
-    assert json.loads(Path("out/config.json").read_text())["model_revision"] == FIRST
+    assert json.loads(Path("out/config.json").read_text("utf-8"))["model_revision"] == FIRST
     helpers.write_model(Path("served/me/tiny", SECOND), initializer_range=0.1)
     shutil.rmtree("cache")
     done = hub({"output_dir": "out", "resume": True, "max_steps": 3, "model": "me/tiny"})
@@ -145,10 +147,10 @@ def test_an_edit_on_the_hub_cannot_block_a_resume(hub, base):
 
 def test_a_mirror_that_announces_a_commit_it_lacks_still_gives_its_model(hub, base):
     shutil.copytree(base["model"], Path("served/me/tiny", FIRST))
-    Path("announced").write_text(MISSING)
+    Path("announced").write_text(MISSING, "utf-8")
     done = hub(base | {"model": "me/tiny", "max_steps": 1, "output_dir": "out"})
     assert done.returncode == 0, done.stderr
-    assert json.loads(Path("out/config.json").read_text())["model_revision"] == FIRST
+    assert json.loads(Path("out/config.json").read_text("utf-8"))["model_revision"] == FIRST
 
 
 @pytest.mark.parametrize(
@@ -164,7 +166,7 @@ def test_a_mirror_that_announces_a_commit_it_lacks_still_gives_its_model(hub, ba
 def test_a_failed_download_names_its_real_cause(hub, base, fault, cause):
     shutil.copytree(base["model"], Path("served/me/tiny", FIRST))
     if fault != "network":
-        Path("cache" if fault == "cache" else "status").write_text(fault)
+        Path("cache" if fault == "cache" else "status").write_text(fault, "utf-8")
     more = {"HF_ENDPOINT": f"http://127.0.0.1:{helpers.free_port()}"} if fault == "network" else {}
     done = hub(base | {"model": "me/tiny"}, **more)
     assert done.returncode == 2, done.stderr
@@ -174,7 +176,7 @@ def test_a_failed_download_names_its_real_cause(hub, base, fault, cause):
 
 @pytest.mark.parametrize("path", ["@refs/convert/parquet/en/train", "@refs%2Fconvert%2Fparquet/en/tr*/*.gz"])
 def test_a_folder_or_a_glob_at_a_revision_with_slashes(hub, base, path):
-    lines = Path(base["train_file"]).read_text().splitlines(keepends=True)
+    lines = Path(base["train_file"]).read_text("utf-8").splitlines(keepends=True)
     for name, part in {"train/0": lines[:2], "train/1": lines[2:], "test/0": lines}.items():
         (file := Path("served/me/set", FIRST, f"en/{name}.jsonl.gz")).parent.mkdir(
             parents=True, exist_ok=True
@@ -182,6 +184,6 @@ def test_a_folder_or_a_glob_at_a_revision_with_slashes(hub, base, path):
         file.write_bytes(gzip.compress("".join(part).encode()))
     done = hub(base | {"train_file": f"hf://datasets/me/set{path}", "output_dir": "out"})
     assert done.returncode == 0, done.stderr
-    assert "refs/convert/parquet" in Path("revisions").read_text().split(), done.stderr
-    assert f"me/set@{FIRST}/en/tr" in json.loads(Path("out/config.json").read_text())["train_file"]
+    assert "refs/convert/parquet" in Path("revisions").read_text("utf-8").split(), done.stderr
+    assert f"me/set@{FIRST}/en/tr" in json.loads(Path("out/config.json").read_text("utf-8"))["train_file"]
     Folder("out").assert_identical(helpers.run(base))

@@ -161,7 +161,9 @@ def test_an_edited_copy_runs_its_edit_everywhere(base):
     done = python(
         *ranks, f"--master-port={helpers.free_port()}", "mine.py", *words, "--max_steps=2", "--output_dir=out"
     )
-    assert done.returncode == 0 and json.loads(Path("out/config.json").read_text())["flip"] == -1, done.stderr
+    assert done.returncode == 0 and json.loads(Path("out/config.json").read_text("utf-8"))["flip"] == -1, (
+        done.stderr
+    )
     resume = ["--resume", "--output_dir=out", "--max_steps=3"]
     assert "use the program that started it" in python(ROOT / "grpo.py", *resume).stderr
     assert "--flip was -1 and is now 1" in python("mine.py", *resume, "--flip=1").stderr

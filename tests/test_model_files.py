@@ -21,7 +21,7 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 
 def edited(name, **changes):
     path = write_model(name) / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    path.write_text(json.dumps(json.loads(path.read_text("utf-8")) | changes), "utf-8")
     return name
 
 
@@ -36,12 +36,12 @@ def test_only_the_files_that_are_read_have_a_fingerprint():
     folder = write_model("m", files={"vocab.json": {"a": 0}})
     new, old = load(folder).chat.source.fingerprint(), old_fingerprint(folder)
     for name in ("merges.txt", "added_tokens.json", "preprocessor_config.json"):
-        (folder / name).write_text("{}")
+        (folder / name).write_text("{}", "utf-8")
         source = load(folder).chat.source
         assert source.fingerprint() == new != old
         assert all(map(source.has_fingerprint, (new, old, old_fingerprint(folder))))
 
-    (folder / "generation_config.json").write_text("{}")
+    (folder / "generation_config.json").write_text("{}", "utf-8")
     assert not any(map(load(folder).chat.source.has_fingerprint, (new, old)))
 
 
@@ -94,7 +94,7 @@ def test_tokens_that_only_the_config_lists_are_tokens_also_in_the_run_folder(bas
     chat = load(folder).chat
     assert chat.encode("<think></think>") == [VOCABULARY, VOCABULARY + 1]
     assert chat.decode([VOCABULARY, VOCABULARY + 1]) == "<think></think>"
-    assert "<think>" in (run(base, model="m", max_steps=1).path / "tokenizer.json").read_text()
+    assert "<think>" in (run(base, model="m", max_steps=1).path / "tokenizer.json").read_text("utf-8")
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_save_refuses_a_folder_in_which_an_older_file_would_win(model, name):
     save(*load(model), "out")
     save(*load(model), "out")
     Path("out/inner").mkdir()
-    Path("out", name).write_text("{}")
+    Path("out", name).write_text("{}", "utf-8")
     with pytest.raises(UserError, match=name.partition("/")[0]):
         save(*load(model), "out")
 

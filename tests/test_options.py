@@ -21,7 +21,7 @@ from helpers import Folder, command, flags, run
 
 
 def read(recipe, words="", config=Config):
-    Path("recipe.json").write_text(json.dumps(recipe))
+    Path("recipe.json").write_text(json.dumps(recipe), "utf-8")
     return read_flags(config, ["--config", "recipe.json", *words.split()])
 
 
@@ -110,7 +110,7 @@ def test_resume_says_that_another_kind_of_folder_is_no_run_folder(model, capsys,
     if kind == "model":
         shutil.copytree(model, "folder", dirs_exist_ok=True)
     elif kind != "empty":
-        Path("folder/config.json").write_text('{"beta": 0.1}' if kind == "recipe" else "[1]")
+        Path("folder/config.json").write_text('{"beta": 0.1}' if kind == "recipe" else "[1]", "utf-8")
     before = sorted(Path("folder").iterdir())
 
     assert command("--resume", "--output_dir", "folder") == 2
@@ -130,9 +130,9 @@ def test_a_run_from_before_drop_tied_groups_resumes_as_it_began(base, like):
     assert Config(like=like).drop_tied_groups
     options = base | {"like": like, "drop_tied_groups": False, "lr_scheduler_type": "constant"}
     stored = run(options, max_steps=1, output_dir="old").path / "config.json"
-    content = json.loads(stored.read_text())
+    content = json.loads(stored.read_text("utf-8"))
     del content["drop_tied_groups"]
-    stored.write_text(json.dumps(content))
+    stored.write_text(json.dumps(content), "utf-8")
 
     for words in (["--config", str(stored)], ["--resume", "--output_dir", "old"]):
         assert not read_flags(Config, words).drop_tied_groups

@@ -132,7 +132,9 @@ def test_overlong_holds_each_turn_to_the_limit(model):
 
 
 def test_a_call_in_a_thought_that_the_prompt_opened_is_not_run(model):
-    Path("t.jinja").write_text(TEMPLATE.read_text().replace("assistant\n", "assistant\n<think>\n"))
+    Path("t.jinja").write_text(
+        TEMPLATE.read_text("utf-8").replace("assistant\n", "assistant\n<think>\n"), "utf-8"
+    )
     seen = []
     game = Game(
         model, [add], lambda completions: seen.extend(completions) or [0], chat_template_path="t.jinja"

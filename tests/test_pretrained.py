@@ -17,7 +17,7 @@ from helpers import close, open_model, plain_logps, run, write_model
 
 def edit_config(folder, **changes):
     path = Path(folder, "config.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    path.write_text(json.dumps(json.loads(path.read_text("utf-8")) | changes), "utf-8")
     return folder
 
 
@@ -68,7 +68,7 @@ def test_shards_of_any_dtype(dtype):
     shard = {name: f"model-{n % 2}.safetensors" for n, name in enumerate(weights)}
     for file in set(shard.values()):
         save_file({name: x for name, x in weights.items() if shard[name] == file}, folder / file)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shard}))
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shard}), "utf-8")
     (folder / "model.safetensors").unlink()
     expected = {name.removeprefix("model."): x.double() for name, x in weights.items()}
     close(dict(open_model(folder).state_dict()), expected, 0)
@@ -96,7 +96,10 @@ def test_final_lists_every_stop_id_that_training_used(base):
     (write_model("m", template=template) / "generation_config.json").unlink()
     chats = helpers.write_rows("chats.jsonl", [{"question": "Q"}] * 2)
     final = run(base, model="m", train_file=chats).path / "final"
-    assert json.loads((final / "generation_config.json").read_text())["eos_token_id"] == [helpers.END, 5]
+    assert json.loads((final / "generation_config.json").read_text("utf-8"))["eos_token_id"] == [
+        helpers.END,
+        5,
+    ]
 
 
 def test_lora_trains_only_its_adapter_and_merges_it(base, model):

@@ -10,7 +10,7 @@ import pytest
 
 from helpers import ROOT, run
 
-PROMISED = Path(__file__).with_name("public_names.txt").read_text().splitlines()
+PROMISED = Path(__file__).with_name("public_names.txt").read_text("utf-8").splitlines()
 WHOLE_RUNS = ("train", "evaluate", "main", "Loaded", "config_of")  # their examples would take a minute
 
 

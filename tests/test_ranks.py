@@ -81,13 +81,15 @@ def noting_broadcasts(options):
         sizes.append(x.numel()) or real(x, *args, **kwargs)
     )
     run(options)
-    Path(f"received{os.environ['RANK']}").write_text(str(sum(sizes)))
+    Path(f"received{os.environ['RANK']}").write_text(str(sum(sizes)), "utf-8")
 
 
 def test_with_lora_only_the_adapter_travels(base):
     base |= {"lora_r": 2, "lora_target_modules": ["q_proj"], "sampler_ranks": 1, "output_dir": "out"}
     assert [finish(process) for process in start_ranks(2, noting_broadcasts, base)] == [0, 0]
-    assert int(Path("received1").read_text()) == (1 + 3) * 2 * (2 * 16 + 16 * 2)  # sends × layers × (A + B)
+    assert int(Path("received1").read_text("utf-8")) == (1 + 3) * 2 * (
+        2 * 16 + 16 * 2
+    )  # sends × layers × (A + B)
 
 
 def test_a_rollout_of_the_wrong_version_is_refused(monkeypatch):
@@ -97,7 +99,7 @@ def test_a_rollout_of_the_wrong_version_is_refused(monkeypatch):
 
 
 def command(options):
-    sys.stdout = sys.stderr = Path(f"output{os.environ['RANK']}").open("w")  # noqa: SIM115
+    sys.stdout = sys.stderr = Path(f"output{os.environ['RANK']}").open("w", encoding="utf-8")  # noqa: SIM115
     sys.exit(helpers.command(*flags(options)))
 
 
@@ -114,10 +116,10 @@ def command(options):
 def test_when_a_rank_fails_all_exit_and_the_run_resumes(base, fault, cause, samplers):
     base |= {"reward": [helpers.function("faulty")], "save_steps": 1}
     options = base | global_batch(2 - samplers) | {"sampler_ranks": samplers, "output_dir": "out"}
-    Path("fault").write_text(fault)
+    Path("fault").write_text(fault, "utf-8")
     processes = start_ranks(2, command, options | {"ddp_timeout": 8 if fault == "hang" else 60})
     assert [finish(process) for process in processes] == [2, -9 if fault == "kill" else 2]
-    assert cause in Path("output0").read_text() and "Plan:" not in Path("output1").read_text()
+    assert cause in Path("output0").read_text("utf-8") and "Plan:" not in Path("output1").read_text("utf-8")
     Path("fault").unlink()
     resumed = run_on_ranks(2, {"output_dir": "out", "resume": True})
     resumed.assert_equal_up_to_rounding(run(base | global_batch(1)))
@@ -126,7 +128,7 @@ def test_when_a_rank_fails_all_exit_and_the_run_resumes(base, fault, cause, samp
 def torchrun(*arguments):
     words = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1", *map(str, arguments)]
     return subprocess.Popen(
-        words, env=os.environ | {"PYTHONPATH": str(ROOT)}, stderr=subprocess.PIPE, text=True
+        words, env=os.environ | {"PYTHONPATH": str(ROOT)}, stderr=subprocess.PIPE, encoding="utf-8"
     )
 
 
@@ -147,7 +149,8 @@ def test_a_script_under_torchrun_can_run_twice_and_its_failure_is_named(base):
         "from pathlib import Path\nfrom plaingrpo.grpo import Config, train\n"
         f"list(train(Config(**{base!r}, output_dir='first')))\n"
         "Path('fault').write_text('raise')\n"
-        f"list(train(Config(**{base!r}, output_dir='second')))\n"
+        f"list(train(Config(**{base!r}, output_dir='second')))\n",
+        "utf-8",
     )
     agent = torchrun(
         "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={helpers.free_port()}", "script.py"

@@ -26,7 +26,7 @@ WITH_TOOLS = "{{ tools[0].function.name if tools }}" + TEMPLATE.replace(
 
 
 def opened(model, rows, name="rows.jsonl", **options):
-    Path(name).write_text(rows) if isinstance(rows, str) else write_rows(name, rows)
+    Path(name).write_text(rows, "utf-8") if isinstance(rows, str) else write_rows(name, rows)
     cfg = Config(model=model, train_file=name, max_completion_length=8, **options)
     return open_tasks(cfg, open_model(cfg).chat)[0].data
 
@@ -184,14 +184,14 @@ def test_math_is_a_reward_of_a_run(base):
 
 
 def test_several_files_a_glob_and_a_folder_train_as_one_file_does(base):
-    whole, lines = run(base), Path(base["train_file"]).read_text().splitlines(keepends=True)
+    whole, lines = run(base), Path(base["train_file"]).read_text("utf-8").splitlines(keepends=True)
     Path("shards").mkdir()
-    Path("shards/train-0.jsonl").write_text("".join(lines[:4]))
+    Path("shards/train-0.jsonl").write_text("".join(lines[:4]), "utf-8")
     Path("shards/train-1.jsonl.gz").write_bytes(gzip.compress("".join(lines[4:]).encode()))
-    Path("shards/README.md").write_text("About")
+    Path("shards/README.md").write_text("About", "utf-8")
     for files in ("shards", "shards/train-*", [Path("shards/train-0.jsonl"), "shards/train-1.jsonl.gz"]):
         run(base, train_file=files).assert_identical(whole)
-    Path("shards/test-0.jsonl").write_text("\n" + '{"prompt": ""}')
+    Path("shards/test-0.jsonl").write_text("\n" + '{"prompt": ""}', "utf-8")
     with pytest.raises(UserError, match="test and train"):
         run(base, train_file="shards")
     with pytest.raises(UserError, match=r"line 2 of test-0\.jsonl"):
@@ -256,9 +256,9 @@ def test_truncation_keeps_role_markers_that_are_plain_text(turn):
 
 
 def as_if_old(folder):
-    config = json.loads((path := Path(folder, "config.json")).read_text())
+    config = json.loads((path := Path(folder, "config.json")).read_text("utf-8"))
     config["inputs"]["reading"] = 3
-    path.write_text(json.dumps(config))
+    path.write_text(json.dumps(config), "utf-8")
 
 
 def test_an_old_run_goes_on(base):

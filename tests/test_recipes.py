@@ -157,11 +157,11 @@ def test_a_name_after_one_of_trls_flags_stays_text():
 
 
 def test_an_inline_template_renders_the_prompts(base):
-    Path("recipe.yaml").write_text("chat_template: 'Q: {{ messages[-1].content }}'")
-    Path("chats.jsonl").write_text(8 * '{"prompt": [{"role": "user", "content": "Why?"}]}\n')
+    Path("recipe.yaml").write_text("chat_template: 'Q: {{ messages[-1].content }}'", "utf-8")
+    Path("chats.jsonl").write_text(8 * '{"prompt": [{"role": "user", "content": "Why?"}]}\n', "utf-8")
     options = base | {"train_file": "chats.jsonl", "max_steps": 1, "output_dir": "out"}
     assert command("--config", "recipe.yaml", *flags(options)) == 0
-    assert "Q: Why?" in Path("out/rollouts.jsonl").read_text()
+    assert "Q: Why?" in Path("out/rollouts.jsonl").read_text("utf-8")
 
 
 def test_variables_are_refused_with_lines_that_set_them_in_a_shell(capsys):
@@ -286,7 +286,7 @@ def test_a_strange_recipe_gets_one_short_message(capsys, case):
 @pytest.mark.parametrize("depth", [40, 5000])
 def test_deep_json_is_refused_in_a_file_and_in_a_flag(capsys, depth):
     kwargs = '{"a": ' * depth + "1" + "}" * depth
-    Path("deep.json").write_text('{"chat_template_kwargs": ' + kwargs + "}")
+    Path("deep.json").write_text('{"chat_template_kwargs": ' + kwargs + "}", "utf-8")
     assert command("--config", "deep.json") == 2
     assert command("--chat_template_kwargs", kwargs) == 2
     assert capsys.readouterr().err.count("32 levels") == 2

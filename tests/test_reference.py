@@ -30,7 +30,9 @@ KEEP = "from safetensors.torch import save_file\nsave_file(main().state_dict(), 
 
 def alone(*words):
     Path("site").mkdir(exist_ok=True)
-    Path("site/sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))\n")
+    Path("site/sitecustomize.py").write_text(
+        f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))\n", "utf-8"
+    )
     return helpers.python(*words, PYTHONPATH="site", timeout=600)
 
 
@@ -56,7 +58,7 @@ def test_they_import_only_each_other_and_the_four_libraries():
 def test_without_the_package_they_reach_the_very_weights_of_task_sort(changes):
     copy_the_four()
     helpers.write_copy(changes)
-    Path("keep.py").write_text("from mine import main\n" + KEEP)
+    Path("keep.py").write_text("from mine import main\n" + KEEP, "utf-8")
     done = alone("keep.py")
     assert done.returncode == 0, done.stderr
     assert "--task sort" in done.stdout.splitlines()[-1]
@@ -151,7 +153,7 @@ def test_what_would_not_load_back_is_not_saved():
 )
 def test_load_refuses_a_setting_that_it_does_not_implement(setting):
     file = helpers.write_model("start") / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | setting))
+    file.write_text(json.dumps(json.loads(file.read_text("utf-8")) | setting), "utf-8")
     with pytest.raises(ValueError, match=f"not supported: {next(iter(setting))}"):
         model.load("start")
 

@@ -22,7 +22,7 @@ class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
         self.tags, self.text = [], ""
-        self.feed(Path(path).read_text())
+        self.feed(Path(path).read_text("utf-8"))
 
     def handle_starttag(self, tag, attrs):
         self.tags.append((tag, dict(attrs)))
@@ -59,7 +59,7 @@ def test_it_can_be_made_during_a_run_and_after_a_crash_and_without_matplotlib(ba
     )
     running.close()
     for log in ("metrics", "rollouts"):
-        with Path(f"out/{log}.jsonl").open("a") as file:
+        with Path(f"out/{log}.jsonl").open("a", encoding="utf-8") as file:
             file.write('{"step": 1, "mode": "train", "rew')
     done = helpers.python("-m", "plaingrpo.report", "out")
     assert done.returncode == 0 and "Early: after 0 updates" in Page(done.stdout.strip()).text
@@ -77,7 +77,7 @@ def test_it_stays_under_5_mb_after_10000_steps(episodes):
     write_rows(folder / "metrics.jsonl", [r | {"step": n + 1} for n, r in enumerate(noisy)])
     long = {"completion_ids": [[4] * 2000] * 16, "logps": [[-3.21] * 2000] * 16, "prompt": "<" * 100_000}
     long |= {name: group[name] * 4 for name in ("rewards", "advantages", "finish_reasons", "later_turns")}
-    with (folder / "rollouts.jsonl").open("w") as file:
+    with (folder / "rollouts.jsonl").open("w", encoding="utf-8") as file:
         for step in range(10_000):
             shown = step in (0, 5000, 9999)
             file.write(
@@ -155,7 +155,7 @@ def test_it_draws_the_users_metrics_and_no_chart_that_is_always_0(episodes, eval
 
 def test_other_programs_are_other_arms_and_a_repeated_seed_is_flagged(base, no_drawing, capsys):
     def run_copy(name, edit, seed):
-        Path(name).write_text((helpers.ROOT / "grpo.py").read_text() + edit)
+        Path(name).write_text((helpers.ROOT / "grpo.py").read_text("utf-8") + edit, "utf-8")
         folder = f"out{len(list(Path().glob('out*')))}"
         list(train(config_of(name)(**base | {"max_steps": 1}, seed=seed, output_dir=folder)))
         return folder
@@ -175,7 +175,9 @@ def test_other_programs_are_other_arms_and_a_repeated_seed_is_flagged(base, no_d
 def test_runs_under_an_edited_reward_file_are_another_arm(base, no_drawing):
     folders = []
     for seed, factor in enumerate([1, 1, -10]):
-        Path("mine.py").write_text(f"def size(completions): return [{factor} * len(c) for c in completions]")
+        Path("mine.py").write_text(
+            f"def size(completions): return [{factor} * len(c) for c in completions]", "utf-8"
+        )
         folders.append(run(base, reward=["mine.py:size"], seed=seed, max_steps=1).path)
     text = Page(compare_runs(folders, "all.html")).text
     assert re.findall(r"mine\.py \(version \w+\)(\d) run", text) == ["2", "1"]
@@ -199,14 +201,14 @@ def test_it_shows_the_options_that_were_set_and_a_copys_own_also_in_a_notebook(b
     for shown in ("bonus0.25", "epsilon_high0.28", "rewardvaried", "beta0.0"):
         assert shown in text
     assert "adam_beta1" not in text
-    Path("cell.html").write_text(page._repr_html_())
-    assert Page("cell.html").tags[0][1]["srcdoc"] == page.read_text()
+    Path("cell.html").write_text(page._repr_html_(), "utf-8")
+    assert Page("cell.html").tags[0][1]["srcdoc"] == page.read_text("utf-8")
     assert page.parent._repr_html_() is None
 
 
 def test_a_damaged_tokenizer_is_named(base, no_drawing):
     folder = run(base, max_steps=1).path
-    (folder / "tokenizer.json").write_text("{")
+    (folder / "tokenizer.json").write_text("{", "utf-8")
     with pytest.raises(UserError, match=r"tokenizer\.json is damaged"):
         write_report(folder)
 

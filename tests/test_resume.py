@@ -44,7 +44,7 @@ def signalled(options, place, call, number=KILL):
         return result
 
     setattr(*PLACES[place], then_signal)
-    sys.stderr = Path("stderr").open("w")  # noqa: SIM115
+    sys.stderr = Path("stderr").open("w", encoding="utf-8")  # noqa: SIM115
     sys.exit(helpers.command(*helpers.flags(options)))
 
 
@@ -80,7 +80,7 @@ def saving(base, eval_file):
 def test_after_kill_9_resume_is_bit_identical(saving, options, place, call):
     assert finish(start(signalled, saving | options | {"output_dir": "out"}, place, call)) == -9
     for log in disk.LOGS:  # a write may have been cut short, too
-        with Path("out", log).open("a") as file:
+        with Path("out", log).open("a", encoding="utf-8") as file:
             file.write('{"step": 9')
     assert finish(start(run, RESUME)) == 0
     Folder("out").assert_identical(run(saving | options))
@@ -100,7 +100,7 @@ def test_a_signal_saves_and_prints_the_command_that_continues(saving, number):
     options = saving | {"save_steps": 100}
     assert finish(start(signalled, options | {"output_dir": "out"}, "update", 3, number)) == 128 + number
     assert disk.checkpoints(Path("out")) == [Path("out/checkpoint-3")]  # the signal waited for the optimizer
-    command = shlex.split(Path("stderr").read_text().splitlines()[-1])
+    command = shlex.split(Path("stderr").read_text("utf-8").splitlines()[-1])
     assert helpers.command(*command[command.index("--resume") :]) == 0
     Folder("out").assert_identical(run(options))
 
@@ -129,7 +129,7 @@ def test_more_steps_are_allowed_and_a_finished_run_stays_as_it_is(base):
 )
 def test_resuming_with_a_change_is_refused_by_name(base, change, cause):
     before = run(base, output_dir="out").records()
-    Path("edited.jsonl").write_text(Path("train.jsonl").read_text().replace('"5"', '"6"'))
+    Path("edited.jsonl").write_text(Path("train.jsonl").read_text("utf-8").replace('"5"', '"6"'), "utf-8")
     with pytest.raises(UserError, match=cause):
         run(RESUME | change, max_steps=5)
     assert Folder("out").records() == before
@@ -179,7 +179,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_still_works(saving, fi
 @pytest.mark.parametrize("file", ["config.json", "checkpoint-3/state.json"])
 def test_a_newer_format_is_refused(base, file):
     path = run(base, output_dir="out").path / file
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
+    path.write_text(json.dumps(json.loads(path.read_text("utf-8")) | {"format_version": 3}), "utf-8")
     with pytest.raises(UserError, match="version 3"):
         run(RESUME)
 
@@ -192,7 +192,7 @@ def test_arguments_that_were_stored_as_text_are_read_as_data(base):
     config = run_file.read_run(folder)
     assert config["inputs"]["arguments"] == {"reward": "[reward, ...]"}
     config["inputs"]["arguments"] = ", model=model, reward=[reward, ...], env=..."
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config), "utf-8")
     read = run_file.read_run(folder)["inputs"]["arguments"]
     assert read == {"model": "model", "reward": "[reward, ...]", "env": "..."}
 
@@ -223,13 +223,13 @@ def test_a_changed_reward_is_on_record_and_no_score_is_joined_across_it(
 ):
     monkeypatch.setattr(sys, "path", [*sys.path])
     monkeypatch.delitem(sys.modules, "helper", raising=False)  # from another test's folder
-    Path("helper.py").write_text("PAY = 0.25\n")
+    Path("helper.py").write_text("PAY = 0.25\n", "utf-8")
     Path("top.py").write_text(
-        "from helper import PAY\ndef score(completions): return [PAY] * len(completions)\n"
+        "from helper import PAY\ndef score(completions): return [PAY] * len(completions)\n", "utf-8"
     )
     options = {"reward": ["top.py:score"], "eval_file": eval_file, "logging_steps": 10, "max_steps": 2}
     run(base | options, output_dir="out")
-    with Path(changed).open("a") as file:
+    with Path(changed).open("a", encoding="utf-8") as file:
         file.write("PAY = 100.0\n")
     capsys.readouterr()
     resumed = run(RESUME, max_steps=4)

@@ -79,7 +79,7 @@ def test_golds_that_the_reward_cannot_judge_are_refused(model, golds, options, c
 
 
 def test_a_table_of_lists_is_as_unclear_as_the_lists(model):
-    Path("rows.csv").write_text("prompt,answer\nQ,\"['a', 'b']\"\n")
+    Path("rows.csv").write_text("prompt,answer\nQ,\"['a', 'b']\"\n", "utf-8")
     with pytest.raises(UserError, match="list of texts"):
         scores(model, "rows.csv", [])
 
@@ -204,10 +204,10 @@ def test_a_failing_reward_is_named_with_its_step_and_costs_no_checkpoint(base, b
     code = "def score(completion_ids, trainer_state):\n  return {} if trainer_state.global_step == 2 else {}"
     good = "[sum(ids) for ids in completion_ids]"
     base |= {"reward": ["mine.py:score"], "save_steps": 1}
-    Path("mine.py").write_text(code.format(body, good))
+    Path("mine.py").write_text(code.format(body, good), "utf-8")
     with pytest.raises(UserError, match=f"'score', at step 2, {cause}"):
         run(base, output_dir="out")
-    Path("mine.py").write_text(code.format(good, good))
+    Path("mine.py").write_text(code.format(good, good), "utf-8")
     run({"output_dir": "out", "resume": True}).assert_identical(run(base))
 
 

@@ -80,7 +80,7 @@ def test_a_format_1_run_resumes_replays_and_reports(padding_idx):
     """It was stopped inside reused rollouts, after update 3 of 4."""
     shutil.copytree(STORED / "run-1", ".", dirs_exist_ok=True)
     expected = load_file("expected.safetensors")
-    assert "Late: after 2 updates" in write_report("run").read_text()
+    assert "Late: after 2 updates" in write_report("run").read_text("utf-8")
     close(run({"output_dir": "run", "resume": True}).weights, expected)
     assert Folder("run").series("step") == [1, 2, 3, 4]
     options = {"model": "model", "replay": "run/rollouts.jsonl", "output_dir": "again"}
@@ -89,7 +89,7 @@ def test_a_format_1_run_resumes_replays_and_reports(padding_idx):
 
 
 RELEASE = STORED / "ed703c2"
-RUNS = json.loads((RELEASE / "options.json").read_text())
+RUNS = json.loads((RELEASE / "options.json").read_text("utf-8"))
 
 
 @pytest.mark.parametrize("name", RUNS["runs"])
@@ -104,7 +104,7 @@ def test_we_reach_the_weights_of_ed703c2(name, padding_idx):
 def test_a_run_of_ed703c2_resumes_and_reports(padding_idx):
     """It has a warm-up, episodes and evaluation, and was stopped inside reused rollouts."""
     shutil.copytree(RELEASE, ".", dirs_exist_ok=True)
-    assert "Late: after 2 updates" in write_report("run").read_text()
+    assert "Late: after 2 updates" in write_report("run").read_text("utf-8")
     close(run({"output_dir": "run", "resume": True}).weights, load_file("expected/run.safetensors"))
     assert [record["step"] for record in Folder("run").records("train")] == [1, 2, 3, 4]
 
@@ -157,5 +157,5 @@ def test_a_moved_golden_adapter_finds_its_base(exported):
     shutil.copytree(exported / "runs/episodes", "moved")
     for adapter in ("moved/adapter", "moved/start/adapter"):
         path = Path(adapter, "adapter_config.json")
-        path.write_text(path.read_text().replace(json.dumps(str(exported))[1:-1], "/gone"))
+        path.write_text(path.read_text("utf-8").replace(json.dumps(str(exported))[1:-1], "/gone"), "utf-8")
         assert load(adapter).chat.source.base[0] == str(Path("moved/start").absolute())

@@ -127,7 +127,7 @@ def test_each_call_gets_a_result_or_an_error(text, results):
     ],
 )
 def test_a_template_that_cannot_carry_calls_is_refused(base, old, new, fault):
-    Path("t.jinja").write_text(TEMPLATE.read_text().replace(old, new))
+    Path("t.jinja").write_text(TEMPLATE.read_text("utf-8").replace(old, new), "utf-8")
     with pytest.raises(UserError, match=fault):
         run(base, tools=[ADD], chat_template_path="t.jinja")
 
@@ -169,7 +169,7 @@ def test_an_episode_with_tools(base, monkeypatch):
     assert chat.decode(later_turns(group, 2)[0]["prompt_ids"], True).endswith(
         'by zero"}<|im_end|>\n<|im_start|>tool\n2.0<|im_end|>\n<|im_start|>assistant\n'
     )
-    assert load("out/final").chat.template.text == TEMPLATE.read_text()
+    assert load("out/final").chat.template.text == TEMPLATE.read_text("utf-8")
 
 
 def test_an_environment_may_send_several_messages(base, capsys):

@@ -311,7 +311,7 @@ def test_train_yields_what_it_logs_and_always_logs_the_last_step(base):
     records = list(train(Config(**base | {"logging_steps": 2, "output_dir": "out"})))
     assert [record["step"] for record in records] == [2, 3] and records == helpers.lines("out/metrics.jsonl")
     assert records[0]["reward"] == pytest.approx(sum(run(base).series("reward")[:2]) / 2)
-    config = json.loads(Path("out/config.json").read_text())
+    config = json.loads(Path("out/config.json").read_text("utf-8"))
     assert (config["format_version"], config["generation_batch_size"]) == (2, 8) and config["versions"][
         "torch"
     ]

@@ -286,8 +286,8 @@ def test_an_edit_to_a_root_file_runs_on_a_loaded_model(edit, base):
     for name in ("grpo.py", "model.py", "sampler.py", "collate.py"):
         shutil.copy(helpers.ROOT / name, name)
     file, line = Path(EDITS[edit][0]), EDITS[edit][1]
-    assert file.read_text().count(line) == 1
-    file.write_text(file.read_text().replace(line, f"        raise SystemExit(7)\n{line}"))
+    assert file.read_text("utf-8").count(line) == 1
+    file.write_text(file.read_text("utf-8").replace(line, f"        raise SystemExit(7)\n{line}"), "utf-8")
     done = helpers.python("grpo.py", *helpers.flags(base))
     assert done.returncode == 7 and "in model.py is edited, so the fast twins step aside" in done.stdout
 

@@ -46,7 +46,7 @@ def rate_of(flags, done):
 
 def train(golden, output, fault=None, dtype="float64", updates=20):
     """Writes metrics.jsonl, and each update's weights. It says nothing of its precision."""
-    flags = json.loads((golden / "config.json").read_text())
+    flags = json.loads((golden / "config.json").read_text("utf-8"))
     groups = lines(golden / "rollouts.jsonl")
     model, _ = load(golden / ("start/adapter" if flags["lora_r"] else "start"), dtype, "cpu")
     reference = copy.deepcopy(model).requires_grad_(False)

@@ -78,7 +78,7 @@ def export(folder: str | os.PathLike[str]) -> list[str]:
         for name, options in RUNS.items():
             _write_run(folder / "runs" / name, options, is_hard=name == "hard")
         _write_cases(folder)  # last, so that `load_cases` opens only a folder that is whole
-        (folder / "README.md").write_text(_README)
+        (folder / "README.md").write_text(_README, "utf-8")
         shutil.copyfile(cases.__file__, folder / "golden.py")
     return list(_CASES)
 
@@ -179,7 +179,7 @@ _OLD_GAP = 1.5  # times the noise: far enough for the clip to bind on both sides
 def _write_cases(folder: Path) -> None:
     _write_model(folder / "model")
     _write_model(folder / "reference", _REFERENCE_DRIFT)
-    (folder / "rollouts.jsonl").write_text(_GROUPS)
+    (folder / "rollouts.jsonl").write_text(_GROUPS, "utf-8")
     index = {}
     for name, flags in _CASES.items():
         cfg = Config(**_OF_ALL | _OF_CASES | flags)
@@ -190,7 +190,7 @@ def _write_cases(folder: Path) -> None:
             arrays = one_update(folder, index[name], old.clamp(max=-0.01))
         save_file(arrays, folder / f"{name}.safetensors")
     content = {"format_version": cases.FORMAT_VERSION, "cases": index}
-    (folder / "cases.json").write_text(json.dumps(content, indent=1) + "\n")
+    (folder / "cases.json").write_text(json.dumps(content, indent=1) + "\n", "utf-8")
 
 
 def one_update(folder: Path, flags: dict[str, Any], old_logps: Tensor | None = None) -> dict[str, Tensor]:
@@ -292,13 +292,13 @@ def _write_run(folder: Path, options: dict[str, Any], is_hard: bool) -> None:
     rows = folder / "train.jsonl"
     task = folder / "golden_task.py"
     _write_model(start)
-    with rows.open("w") as file:
+    with rows.open("w", encoding="utf-8") as file:
         for digits in (*permutations(_DIGITS, 2), *permutations(_DIGITS, 3)):  # so that a batch needs padding
             prompt = "".join(digits) + "="
             if is_hard:
                 prompt = prompt.replace("2", "2<eos>")
             file.write(json.dumps({"prompt": prompt}) + "\n")
-    task.write_text(_TASK)
+    task.write_text(_TASK, "utf-8")
     cfg = Config(
         **_OF_ALL | _OF_RUNS | options,
         model=str(start),

@@ -120,7 +120,7 @@ class Source:
 
     def mark_as_base(self, adapter: Path) -> None:
         """Note in an adapter's folder that it belongs on these weights."""
-        (adapter / BASE_DIGEST).write_text(json.dumps({"sha256": self.weights_digest}))
+        (adapter / BASE_DIGEST).write_text(json.dumps({"sha256": self.weights_digest}), "utf-8")
 
     def with_template(self, template: bytes) -> "Source":
         """With this chat template, in place of all that it has."""

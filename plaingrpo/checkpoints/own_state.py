@@ -105,9 +105,7 @@ def variables_of(loop: Any, only: Any = None) -> dict[str, str]:
     digests = {}
     for name, value in variables.items():
         if only is None or name in only:
-            with suppress(
-                TypeError, UserError, pickle.PicklingError
-            ):  # such as an open file
+            with suppress(TypeError, UserError, pickle.PicklingError):  # such as an open file
                 digests[name] = _Digester(saved).digest(value)
     return digests
 

@@ -68,7 +68,7 @@ def _wandb(folder: Path, config: dict[str, Any]) -> Iterator[Tracker]:
     import wandb
 
     file = folder / "wandb-id"  # so that a resumed run goes on in the same charts
-    our_id = file.read_text().strip() if file.exists() else uuid4().hex
+    our_id = file.read_text("utf-8").strip() if file.exists() else uuid4().hex
     users_run = wandb.run
     try:
         run = users_run or wandb.init(

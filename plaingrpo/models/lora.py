@@ -254,4 +254,4 @@ def write_adapter_files(
         "lora_alpha": options["lora_alpha"],
         "target_modules": targets,
     }
-    (folder / _CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n")
+    (folder / _CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n", "utf-8")

@@ -73,4 +73,4 @@ def write_model_files(model: Transformer, chat: Chat, folder: Path) -> None:
     stop_ids = [n for n in dict.fromkeys([*first, *sorted(chat.stop_ids)]) if n is not None]
     if stop_ids != first:  # transformers should stop where we do
         text = json.dumps(generation | {"eos_token_id": stop_ids or None}, indent=2)
-        (folder / "generation_config.json").write_text(text + "\n")
+        (folder / "generation_config.json").write_text(text + "\n", "utf-8")

@@ -82,4 +82,4 @@ def write_config_files(model: Transformer, source: Source, folder: Path) -> None
     config = source.config | {key: written[key] for key in ("tie_word_embeddings", *_DTYPE_KEYS)}
     for section in (config.get("text_config", {}), config.get("vision_config", {})):
         section.update({key: written[key] for key in _DTYPE_KEYS if key in section})
-    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", "utf-8")

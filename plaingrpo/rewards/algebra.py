@@ -64,7 +64,7 @@ def _process_of(parent: int, thread: int) -> subprocess.Popen[str]:
     """Only a process can be stopped in the middle of a calculation. Two threads cannot share one."""
     command = [sys.executable, "-P", algebra_process.__file__]
     pipe = subprocess.PIPE
-    process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True)
+    process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, encoding="utf-8")
     atexit.register(_end, process)
     assert process.stdout
     if process.stdout.readline() != "True\n":

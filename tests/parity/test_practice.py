@@ -130,6 +130,6 @@ def test_the_trackers_get_every_record_also_after_a_resume(base, eval_file):
     for tag, name in {"train/reward": "reward", "eval/reward": "eval_reward"}.items():
         assert [x.value for x in board.Scalars(tag)] == pytest.approx(folder.series(name))
     files = list(Path("out/wandb").glob("offline-run-*/*.wandb"))
-    assert {file.name for file in files} == {f"run-{Path('out/wandb-id').read_text()}.wandb"}
+    assert {file.name for file in files} == {f"run-{Path('out/wandb-id').read_text('utf-8')}.wandb"}
     logged = b"".join(file.read_bytes() for file in files)
     assert all(json.dumps(x).encode() in logged for x in folder.series("grad_norm"))

@@ -219,7 +219,7 @@ NEW = helpers.VOCABULARY
 )
 def test_tokens_that_only_a_config_lists(config, files):
     file = helpers.write_model("m", files=files) / "tokenizer_config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | config))
+    file.write_text(json.dumps(json.loads(file.read_text("utf-8")) | config), "utf-8")
     ours = models.load("m").chat
     theirs = AutoTokenizer.from_pretrained("m")
     text = "x <a> y<b> <|im_end|> z"

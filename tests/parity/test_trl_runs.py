@@ -40,7 +40,7 @@ def as_one_completion(group, n):
 
 def train_trl(run, **changes):
     """Returns TRL's output folder, which then holds its checkpoints and a metrics.jsonl."""
-    config = json.loads((run / "config.json").read_text())
+    config = json.loads((run / "config.json").read_text("utf-8"))
     groups = lines(run / "rollouts.jsonl")
 
     def replay(prompts, trainer):

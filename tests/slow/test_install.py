@@ -42,11 +42,13 @@ def test_install_and_train(base, kind, tmp_path):
 
     # This reads the .pth files, and hides any checkout, which the environment may have installed too.
     hide = "sys.path[:] = [path for path in sys.path if not os.path.exists(path + '/grpo.py')]"
-    (site / "sitecustomize.py").write_text(f"import os, site, sys; {hide}; site.addsitedir({str(site)!r})")
+    (site / "sitecustomize.py").write_text(
+        f"import os, site, sys; {hide}; site.addsitedir({str(site)!r})", "utf-8"
+    )
     for name in CORE:
-        Path(name).write_text("MINE = 0.25\n")
+        Path(name).write_text("MINE = 0.25\n", "utf-8")
     Path("mine.py").write_text(
-        "import model\ndef score(completions, **_): return [model.MINE] * len(completions)"
+        "import model\ndef score(completions, **_): return [model.MINE] * len(completions)", "utf-8"
     )
     options = base | {"reward": ["mine.py:score"], "max_steps": 1, "output_dir": "out"}
     program = (

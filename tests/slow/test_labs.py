@@ -11,7 +11,7 @@ def lab(name):
     done = python(ROOT / f"examples/{name}.py", "--seeds", "20")
     assert done.returncode == 0, done.stderr
     [picture] = Path("runs").glob("*/picture.svg")
-    assert "<svg" in picture.read_text()
+    assert "<svg" in picture.read_text("utf-8")
     rows = [re.split(r"  +", line) for line in done.stdout.split("\n\n")[1].splitlines()[1:]]
     return {label: [*map(float, cells)] for label, *cells in rows}
 
@@ -29,7 +29,7 @@ def test_a_higher_clip_keeps_more_entropy():
 def test_pass_at_1_rises_while_pass_at_64_falls():
     before, after = lab("sharpening").values()
     assert after[0] > before[0] and after[2] < before[2]
-    assert "the number of tries" in Path("runs/sharpening/pass-at-k.svg").read_text()
+    assert "the number of tries" in Path("runs/sharpening/pass-at-k.svg").read_text("utf-8")
 
 
 def test_the_proxy_rises_while_accuracy_falls_unless_kl_holds_it():
@@ -45,4 +45,4 @@ def test_dividing_by_the_std_prefers_the_worse_answer():
 def test_exact_gradients_are_drawn_for_several_models():
     done = python(ROOT / "examples/exact_gradient.py", "--seeds", "20", "21")
     assert re.search(r"leave-one-out, summed +1.000 ± 0.000 +1.000 ± 0.000", done.stdout), done.stderr
-    assert "the true gradient" in Path("runs/exact_gradient/picture.svg").read_text()
+    assert "the true gradient" in Path("runs/exact_gradient/picture.svg").read_text("utf-8")
