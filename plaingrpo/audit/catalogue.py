@@ -383,6 +383,42 @@ WEIGHTS: _Table = {
 
 PARTS = ADVANTAGE | POLICY | KL | WEIGHTS
 
+# ---------------------------------------------------------------------------- around the objective
+
+# The bugs that lie in a trainer's wiring, by the ids of their findings.
+WIRING = {
+    "logps=no_temperature": "the temperature is missing from the log-probs",
+    "logps=temperature_twice": "the temperature is applied twice",
+    "logps=unshifted": "the targets are shifted by one: each token is scored at its own position",
+    "logps=padding": "the prompts' padding is attended to: is the attention mask passed?",
+    "logps=masked_by_value": "a prompt's own EOS is masked out as padding: is the mask made from the ids?",
+    "logps=invented_eos": "a cut-off completion is trained on an EOS that was never drawn",
+    "logps=leakage": "a completion's log-probs depend on its neighbours: do packed sequences see each other?",
+    "logps=dropout": "dropout is on while log-probs are computed, so they are not those of the policy",
+    "logps=unnamed": "the gradient is no weighted sum of the gradients of the sampled tokens' log-probs",
+    "gradient=nan": "the gradient is not finite",
+    "gradient=none": "the optimizer gets no gradient: does it hold a copy, or is the loss detached?",
+    "gradient=clipped": "the gradient was clipped, and is not what is expected: turn the clip off to see why",
+    "gradient=partial": "some weights lack their gradient, or have another loss's",
+    "objective=accumulation": "the gradient depends on the micro-batches: is the divisor the whole update's?",
+    "objective=changes": "the objective is not that of the first update",
+    "objective=reference": "there is a KL term before any update: is the reference not the starting model?",
+    "objective=unnamed": "the log-probs are right, but no known objective weighs them so",
+    "sampler=stale": "the sampler has the weights from before an update",
+    "sampler=temperature": "the sampler has another temperature than the one asked for",
+    "sampler=truncated": "the sampler leaves out unlikely tokens: is top-k, top-p or min-p on by default?",
+    "sampler=identical": "a group's completions are all the same: is the sampler greedy, or seeded alike?",
+    "sampler=unnamed": "the sampler does not draw from the policy",
+    "optimizer=weights": "an update does not start from the weights that the one before it left",
+    "optimizer=state": "the optimizer loses its state between two updates",
+    "optimizer=rate": "the learning rate is not the constant one that was asked for",
+    "loop=raises": "the trainer raised an exception",
+    "loop=counts": "the optimizer does not get the updates, or the reward the groups, that were asked for",
+    "data=repeated": "a batch has the same prompts as an earlier one",
+    "logs=mode": "an evaluation is not logged as one, or is mixed with training: is the mode restored?",
+    "logs=rewards": "the logged rewards are not the means of those that were given",
+}
+
 # ---------------------------------------------------------------------------- reading the tables
 
 
