@@ -57,6 +57,7 @@ def test_a_supervised_step_equals_the_sft_trainers(model, is_chat):
     arguments = {"max_steps": 1, "gradient_accumulation_steps": 3, "learning_rate": 1e-2, "logging_steps": 1}
     arguments |= {"use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no"}
     theirs = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    theirs.get_input_embeddings().padding_idx = None  # we give the pad token its true gradient
     trainer = trl.SFTTrainer(
         theirs, trl.SFTConfig("trl", **shared | arguments), train_dataset=Dataset.from_list(rows)
     )
