@@ -13,11 +13,3 @@ def test_from_a_csv_to_transformers():
     assert "Cairo" in ours
     assert len(Folder("runs/capitals").series("rewards/right_and_short/mean")) == 2
     assert Path("runs/capitals/report.html").exists()
-
-
-def test_the_audit_of_trl():
-    probed, default, changed, _, golden = run_page("audit.md")
-    assert "1 passed" in probed and "p = -min(ρ A, clip(ρ, 0.8, 1.28) A)" in probed
-    assert "The trace agrees with the reference." in default and "weak trace" not in default
-    assert "it matches with --loss_type grpo" in changed and changed.endswith("exit status 1\n")
-    assert "1 passed" in golden

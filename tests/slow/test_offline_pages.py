@@ -43,3 +43,14 @@ def test_episodes():
 
 def test_ranks():
     assert [out.count("GRPO: 10 updates") for out in run_page("ranks.md")] == [1, 1, 1]
+
+
+def test_the_audit():
+    [probed] = run_page("audit.md")
+    assert "1 passed" in probed
+    assert "p = -min(ρ A, clip(ρ, 0.8, 1.28) A)" in probed
+
+
+def test_the_golden_cases():
+    [golden] = run_page("traces.md")
+    assert "1 passed" in golden
