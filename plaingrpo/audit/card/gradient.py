@@ -20,6 +20,7 @@ from plaingrpo.audit.trace import Trace
 from plaingrpo.model import Transformer
 
 _ROUNDING = 1e-4  # the share of a gradient that float32 may get wrong, with room to spare
+_RIDGE = 1e-11  # shared tokens make the equations singular, and this picks their smallest solution
 
 
 class Reader:
@@ -76,13 +77,12 @@ class Reader:
         errors = self._errors(logps)
         products = (errors @ errors.T) * (hidden @ hidden.T)  # [n, n], of each two tokens' gradients
         overlaps = ((errors @ gradient) * hidden).sum(1)
+        ridge = _RIDGE * products.diag().diag()
         lengths = self._mask.sum(1)
         for is_kept in torch.stack([self.has_stopped, lengths > 0]).unique(dim=0):
             for shares in (is_kept.double(), is_kept.double() / lengths):
                 root = shares.repeat_interleave(lengths).sqrt()
-                c = root * (
-                    torch.linalg.pinv(root[:, None] * products * root, hermitian=True) @ (root * overlaps)
-                )
+                c = root * torch.linalg.solve(root[:, None] * products * root + ridge, root * overlaps)
                 if (errors.T * c @ hidden - gradient).norm() <= _ROUNDING * gradient.norm():
                     yield {
                         "rewards": self._rewards,
