@@ -359,10 +359,21 @@ def test_a_preset_that_drops_ties_passes_a_trace_from_either_side_of_the_filter(
     assert ids(named) == ids(named, "convention") == {"drop_tied_groups=true"}
 
 
+def without_zero_advantages(t):
+    mask = t["completion_mask"] * (t["advantages"] != 0)[:, None]
+    return {"loss": (ppo(t) * mask).sum() / mask.sum()}
+
+
+def test_leaving_out_an_unscored_completion_is_more_than_dropping_tied_groups():
+    assert not probe(without_zero_advantages, drop_tied_groups=True).ok
+    assert probe(without_zero_advantages, accept=["normalizer=untied"]).ok
+
+
 def test_of_causes_that_fit_equally_an_accepted_one_passes():
     def step(t):
-        mask = t["completion_mask"] * (t["advantages"] != 0)[:, None]
-        return {"loss": (ppo(t) * mask).sum() / mask.sum()}
+        if t["rewards"].isnan().any():  # an unscored completion would tell the two causes apart
+            raise NotImplementedError
+        return without_zero_advantages(t)
 
     assert ids(probe(step)) == {"drop_tied_groups=true"}
     assert probe(step, accept=["normalizer=untied"]).ok

@@ -161,3 +161,9 @@ def test_load_refuses_a_setting_that_it_does_not_implement(setting):
 def test_a_batch_that_is_no_whole_groups_is_refused():
     with pytest.raises(ValueError, match="whole groups"):
         core.Schedule(replace(core.SORT, num_generations=7), 100)
+
+
+def test_a_prompt_with_a_character_that_the_tokenizer_lacks_is_refused():
+    task = replace(core.sort_tasks()[0], prompts=["31+4="])
+    with pytest.raises(ValueError, match="no token"):
+        task.prompt(core.Rollout(0, 0))
