@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from plaingrpo import UserError
-from plaingrpo.audit.catalogue import BUG, CONVENTION
+from plaingrpo.audit.catalogue import BUG, CONVENTION, WIRING
 from plaingrpo.audit.compare import UNEXPLAINED, alternatives, difference
 from plaingrpo.audit.figures import share
 from plaingrpo.audit.step import Step
@@ -21,17 +21,6 @@ from plaingrpo.models.weights import load_model
 
 _USUAL_TEMPERATURES = (0.5, 0.6, 0.7, 0.8, 0.9, 1.1, 1.2, 1.5, 2)
 _USUAL_PACK_SIZES = (2, 4, 8, 16)
-_FAULTS = {
-    "unshifted": "the targets are shifted by one: each token is scored at its own position",
-    "shifted_twice": "the targets are shifted by one too many",
-    "padding": "the prompts' padding is attended to: is the attention mask passed?",
-    "extra_bos": "BOS is doubled, or there is one that prompt_ids lack",
-    "no_bos": "BOS is missing",
-    "temperature": "the log-probs match with --temperature {}",
-    "temperature_twice": "the temperature is applied twice",
-    "no_temperature": "the temperature is missing from the log-probs",
-    "leakage": "packed sequences attend to each other: there is leakage across their boundaries",
-}
 
 
 class _Way(NamedTuple):
@@ -45,7 +34,7 @@ class _Way(NamedTuple):
     restarts: bool = False  # the positions in a pack begin anew with each sequence
 
     def texts(self) -> dict[str, str]:
-        return {name: _FAULTS[name].format(self.temperature) for name in self.faults.split()}
+        return {name: WIRING[f"logps={name}"].format(self.temperature) for name in self.faults.split()}
 
 
 class _Leaking(Transformer):
