@@ -95,7 +95,7 @@ def both(model, rows, completions, options, monkeypatch, stops=(END,)):
         itertools.cycle(completions),
     )
 
-    def fixed(model, prompts, seeds, how, memory):
+    def fixed(model, prompts, seeds, how):
         return [
             Completion(p, ids := next(feed), [0.0] * len(ids), "stop" if ids[-1] in stops else "length")
             for p in prompts
