@@ -36,7 +36,7 @@ def test_the_examples_in_the_tables_run():
     )
     names = {"plaingrpo": import_module("plaingrpo")}
     for module in ("model", "sampler", "fast", "models"):
-        names |= vars(import_module(f"plaingrpo.{module}"))
+        exec(f"from plaingrpo.{module} import *", names)
     exec(script, names)
     examples = re.findall(r"^\| `(\w+).* \| `(.*)` \|$", tables, re.MULTILINE)
     assert len(examples) > 35
