@@ -52,5 +52,5 @@ def test_the_audit():
 
 
 def test_the_golden_cases():
-    [golden] = run_page("traces.md")
+    _, golden = run_page("traces.md")
     assert "1 passed" in golden
