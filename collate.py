@@ -470,7 +470,7 @@ class Schedule:
     def evaluates_at(self, step: int) -> bool:
         """Whether to evaluate once this many updates are made."""
         every = self.cfg.eval_steps or self.steps
-        return bool(step == self.steps or step % every == 0)
+        return step == self.steps or step % every == 0
 
     def portions(self, step: int) -> Iterator[Portion]:
         """What a step trains on. No step crosses into the next epoch, so an epoch's last may be short."""

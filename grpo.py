@@ -462,7 +462,7 @@ class Task:
         encoding = self.tokenizer.encode(text)
         if "<unk>" in encoding.tokens:  # the model could not tell such characters apart
             raise ValueError(f"the tokenizer has no token for a part of the prompt {text!r}")
-        return list(encoding.ids)
+        return encoding.ids
 
     def reward_of(self, rollout: Rollout) -> float | None:
         completion = self.tokenizer.decode(rollout.turns[-1].ids)  # this leaves out special tokens

@@ -7,7 +7,6 @@ steps run on the CPU, with a small model.
 import argparse
 import json
 import tempfile
-from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -16,8 +15,9 @@ from torch import Tensor
 from benchmarks.sides import WORDS, Job, compare
 from plaingrpo.chat.source import Source
 from plaingrpo.grpo import Config, log_probs
+from plaingrpo.model import save
 from plaingrpo.models import load, open_model
-from plaingrpo.models.weights import load_model, save_model
+from plaingrpo.models.weights import load_model
 from plaingrpo.sampler import Sampling, sample
 
 QWEN = {"vocab_size": 151936, "hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24}
@@ -39,7 +39,7 @@ def write_model(folder: str, sizes: dict[str, int]) -> None:
     texts = {name: json.dumps(x) for name, x in files.items()} | {"tokenizer.json": tokenizer.to_str()}
     source = Source("random", {name: text.encode() for name, text in texts.items()})
     model = load_model(source, torch.float32, torch.device("cpu"))
-    save_model(model, dict(model.named_parameters()), source, Path(folder))
+    save(model, folder)
 
 
 def scored(model: torch.nn.Module, prompts: list[list[int]], ids: list[list[int]]) -> tuple[Tensor, Tensor]:

@@ -1,10 +1,20 @@
 """GRPO in pure PyTorch. The reference's four files are plaingrpo.core, .model, .sampler and .collate."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 __version__ = "0.1.0"
+
+Json = dict[str, Any]  # a JSON object, such as a config.json, a line of a log or a message
+Values = dict[str, Any]  # options by name
+Tensors = dict[str, "Tensor"]  # by name
+AnyPath = str | os.PathLike[str]
 
 
 class UserError(ValueError):

@@ -6,7 +6,6 @@ import signal
 import sys
 import textwrap
 import traceback
-import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -18,8 +17,8 @@ from plaingrpo import UserError
 
 # C0 and C1 controls, line and paragraph separators, direction overrides and lone surrogates.
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+INDENT = "   "
 _GAP = " ... "
-_DEEPEST_INDENT = 8  # of a wrapped line
 _WIDTH = ContextVar("width", default=0)
 
 
@@ -83,20 +82,6 @@ def write(text: str, stream: TextIO) -> None:
         raise UserError(f"cannot print to {name}: {error.strerror}") from error
 
 
-def columns(text: str) -> int:
-    """How wide the text is in a terminal."""
-    return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in text)
-
-
-def _wrap(line: str, width: int) -> str:
-    if columns(line) <= width:
-        return line
-    if columns(line) > len(line):  # textwrap counts characters, and some of these take two columns
-        width //= 2
-    indent = len(line) - len(line.lstrip(" "))
-    return textwrap.fill(line, width, subsequent_indent=" " * min(indent, _DEEPEST_INDENT))
-
-
 @contextmanager
 def wrapped_to(width: int) -> Iterator[None]:
     """Inside the block, `say` wraps its lines."""
@@ -111,7 +96,8 @@ def say(text: str) -> None:
     """Print, on the first rank only."""
     width = _WIDTH.get()
     if width:
-        text = "\n".join(_wrap(line, width) for line in escape(text).split("\n"))
+        lines = escape(text).split("\n")
+        text = "\n".join(textwrap.fill(line, width, subsequent_indent=INDENT) for line in lines)
     if os.environ.get("RANK", "0") == "0":
         write(text, sys.stdout)
 

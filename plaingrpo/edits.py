@@ -23,7 +23,7 @@ DIGESTS = {
     "Policy.weigh": "f642ae165104",
     "Policy.batch_loss": "bf23ac7fc35b",
     "Policy.learning_rate": "c2f85811adc7",
-    "Task.prompt": "3c6bf1697caf",
+    "Task.prompt": "e37f2d9374af",
     "Task.reward_of": "b2673419c18e",
     "warm_up": "93f30a1b0e8f",
     "sort_reward": "2e394bd7935b",

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from plaingrpo import UserError
+from plaingrpo import Json, UserError, Values
 from plaingrpo.chat.messages import Prompt
 from plaingrpo.checkpoints.model_folders import newest_state, open_checkpoint
 from plaingrpo.collate import Completion
@@ -25,8 +24,9 @@ from plaingrpo.models.opening import Loaded, make_trainable, open_model
 from plaingrpo.policy import Policy
 from plaingrpo.program import refusals
 from plaingrpo.rewards.functions import Finder
+from plaingrpo.rewards.scoring import Scorer
 from plaingrpo.run_folder import run_file
-from plaingrpo.tasks.task import Task
+from plaingrpo.tasks.task import Functions, Task
 
 # These come from the run that trained the model, unless a flag is given.
 _OF_THE_RUN = [
@@ -76,7 +76,7 @@ class _Conversation:
 
         cfg = replace(self._cfg, max_completion_length=min(room, self._cfg.max_completion_length))
         data = Data("the conversation", self._chat, [Problem(ids, prompt, self._pictures)])
-        task = Task.without_rewards(cfg, data, self._toolbox)
+        task = Task(self._chat, cfg, data, Functions(Scorer([], cfg), tools=self._toolbox))
         self.answered += 1
         policy = Policy.of(self._model, cfg)
         with refusals():
@@ -100,7 +100,7 @@ class _Conversation:
         return [{"role": "system", "content": system}, question] if system else [question]
 
 
-def _run_of(path: Path) -> dict[str, Any]:
+def _run_of(path: Path) -> Json:
     """The config.json of the run that this folder is, or lies in. Empty if there is none."""
     for folder in (path, path.parent):
         if path.is_dir() and run_file.is_run(folder):
@@ -108,7 +108,7 @@ def _run_of(path: Path) -> dict[str, Any]:
     return {}
 
 
-def _open(path: Path, cfg: Config, options: dict[str, Any]) -> Loaded:
+def _open(path: Path, cfg: Config, options: Values) -> Loaded:
     """A run folder stands for its newest state."""
     if run_file.is_run(path):
         path = newest_state(path)
@@ -120,7 +120,7 @@ def _open(path: Path, cfg: Config, options: dict[str, Any]) -> Loaded:
     return loaded
 
 
-def _start(flags: dict[str, Any]) -> _Conversation:
+def _start(flags: Values) -> _Conversation:
     options = checked(Config, {name: flags[name] for name in _FLAGS if name in flags})
     greedy = flags["temperature"] == 0
     if greedy and options.keys() & _OF_SAMPLING:
@@ -145,17 +145,10 @@ def _typed_lines() -> Iterator[str]:
     """Those that are not blank."""
     if sys.stdin.isatty():
         say("Type a message and press Enter. Ctrl-D or Ctrl-C ends the chat.")
-    while True:
-        if sys.stdin.isatty():
-            print("> ", end="", file=sys.stderr, flush=True)
-        line = sys.stdin.readline()
-        if not line:
-            return
-        if line.strip():
-            yield line.rstrip("\r\n")
+    return (line.rstrip("\r\n") for line in sys.stdin if line.strip())
 
 
-def _talk(flags: dict[str, Any]) -> Iterator[str]:
+def _talk(flags: Values) -> Iterator[str]:
     prompts = flags["prompts"] + flags["prompt"]
     if not flags["temperature"] >= 0:  # NaN too
         raise UserError("--temperature must be at least 0")

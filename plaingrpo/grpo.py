@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from plaingrpo import UserError, supervised
+from plaingrpo import Json, UserError, supervised
 from plaingrpo.config import Config, config_of
 from plaingrpo.core import log_probs, mode
 from plaingrpo.edits import refuse_edits
@@ -19,12 +19,13 @@ from plaingrpo.explain.stages import explain
 from plaingrpo.journal.journal import Journal
 from plaingrpo.logged import LoggedPlan, LoggedPolicy
 from plaingrpo.models.opening import Loaded, open_model
-from plaingrpo.objective import Loss, advantages, grpo_loss, token_weights
+from plaingrpo.objective import advantages, grpo_loss, token_weights
 from plaingrpo.plan import learning_rate
 from plaingrpo.policy import Policy
 from plaingrpo.program import refusals
 from plaingrpo.ranks.ranks import join_ranks
 from plaingrpo.tasks.opening import open_tasks
+from plaingrpo.variants import Loss
 
 __all__ = [
     "Config",
@@ -51,10 +52,10 @@ def train(
     train_dataset: Sequence[Mapping[str, Any]] | None = None,
     eval_dataset: Sequence[Mapping[str, Any]] | None = None,
     reward: Sequence[Callable[..., Any]] | Callable[..., Any] = (),
-    compute_metrics: Callable[..., dict[str, Any]] | None = None,
+    compute_metrics: Callable[..., Json] | None = None,
     env: Callable[..., Any] | None = None,
     tools: Sequence[Callable[..., Any]] = (),
-) -> Generator[dict[str, Any], None, None]:
+) -> Generator[Json, None, None]:
     """Train, write the run folder, and yield each metric record. An argument overrides its option."""
     with join_ranks(cfg) as ranks, Journal(cfg, ranks) as journal, refusals():
         refuse_edits(cfg, ["main"], "the package, when there are flags,", "Run the file without flags")
@@ -63,7 +64,7 @@ def train(
         task, held_out = open_tasks(
             cfg, chat, train_dataset, eval_dataset, reward, compute_metrics, env, tools
         )
-        plan = LoggedPlan(cfg, task.epoch_size, ranks.trainers, task.recorded_groups)
+        plan = LoggedPlan(cfg, task.data.epoch_size or len(task), ranks.trainers, len(task.data.groups))
         plan.journal = journal
         journal.open(cfg, plan, decoder, task, held_out)
         journal.add_warm_up(supervised.prepare(decoder, journal.demonstrations(), cfg, ranks))
@@ -76,7 +77,7 @@ def train(
         journal.finish()
 
 
-def evaluate(cfg: Config, **arguments: Any) -> dict[str, Any]:
+def evaluate(cfg: Config, **arguments: Any) -> Json:
     """The evaluation record of a run with no updates. It takes `train`'s arguments, and saves no model."""
     if isinstance(cfg, Config):  # `train` refuses anything else
         cfg = replace(cfg, max_steps=0)
@@ -98,5 +99,4 @@ def main(cfg: Config) -> None:
 
 def make_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
     """The optimizer that a run would give this model: AdamW, with weight decay on the matrices only."""
-    optimizer: torch.optim.Optimizer = cfg.program.module.make_optimizer(model, cfg)
-    return optimizer
+    return cfg.program.module.make_optimizer(model, cfg)

@@ -54,7 +54,7 @@ class LoggedPolicy(Policy):
     def weigh(self, rollouts: list[Rollout]) -> Batch:
         self._rollouts = rollouts
         logs = self.journal.logs
-        logs.tally.add("sampling_time", [time.perf_counter() - logs.stage_began])
+        logs.tally.keep("sampling_time", time.perf_counter() - logs.stage_began, sum)
         return super().weigh(rollouts)
 
     def backward(self, batch: Batch, portion: Portion) -> Record:
@@ -67,7 +67,7 @@ class LoggedPolicy(Policy):
         with self._only_measuring():
             loss = self.batch_loss(record["logps"], trained)
         logs.tally.add_tokens(trained, record["logps"], record["entropy"], loss)
-        logs.tally.add("loss", [record["loss"]], "sum")
+        logs.tally.keep("loss", record["loss"], sum)
         logs.stage_began = time.perf_counter()
         return record
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from plaingrpo import core, variants
 from plaingrpo.collate import Batch, Rollout, per_token
 from plaingrpo.config import Config, check_options
 from plaingrpo.edits import refuse_edits
+from plaingrpo.variants import Loss
 
 _OF_WEIGHING = ("mask_truncated_completions", "drop_tied_groups", "whiten_advantages")
 
@@ -36,19 +37,7 @@ def token_weights(mask: Tensor, cfg: Config, normalizer: str | None = None) -> T
     normalizer = normalizer or cfg.normalizer_in_use
     if normalizer != "token":
         return variants.WEIGHTS[normalizer](mask.sum(1).double(), cfg)
-    weights: Tensor = cfg.program.module.token_weights(mask)
-    return weights
-
-
-class Loss(NamedTuple):
-    """The loss, and for the logs its terms at each token."""
-
-    total: Tensor  # a scalar; the rest are [N, T], and mean nothing outside the mask
-    ratio: Tensor
-    policy: Tensor
-    kl: Tensor
-    clipped_low: Tensor  # bool: the clip binds here
-    clipped_high: Tensor
+    return cfg.program.module.token_weights(mask)
 
 
 def grpo_loss(
@@ -81,21 +70,15 @@ def with_options(
     mask = tokens.mask
     A = per_token(tokens.A, mask, "advantages")
     low, high = variants.clip_range(cfg)
-    is_low = (plain.ratio < low) & (A < 0)
-    is_high = (plain.ratio > high) & (A > 0)
-    terms = variants.Terms(plain.ratio, plain.policy, plain.kl, is_low, is_high)
-    total = plain.total
-    if variants.replaces_terms(cfg):
-        logps = tokens.logps.where(mask, 0)
-        ref = tokens.ref.where(mask, 0) if cfg.beta else logps
-        masked = tokens._replace(logps=logps, old=tokens.old.where(mask, 0), ref=ref, A=A)
-        terms = variants.other_terms(terms, masked, cfg)
-        w = per_token(weights, mask, "weights")
-        w_kl = variants.weights_of_kl(w, kl_weights, mask, cfg)
-        total = (w * terms.policy + cfg.beta * w_kl * terms.kl).where(mask, 0).sum()
-    return Loss(
-        total, terms.ratio, terms.policy, terms.kl, mask & terms.clipped_low, mask & terms.clipped_high
-    )
+    is_low = mask & (plain.ratio < low) & (A < 0)
+    is_high = mask & (plain.ratio > high) & (A > 0)
+    loss = Loss(plain.total, plain.ratio, plain.policy, plain.kl, is_low, is_high)
+    if not variants.replaces_terms(cfg):
+        return loss
+    logps = tokens.logps.where(mask, 0)
+    ref = tokens.ref.where(mask, 0) if cfg.beta else logps
+    masked = tokens._replace(logps=logps, old=tokens.old.where(mask, 0), ref=ref, A=A)
+    return variants.other_terms(loss, masked, per_token(weights, mask, "weights"), kl_weights, cfg)
 
 
 def refuse_skipped_edits(cfg: Config) -> None:

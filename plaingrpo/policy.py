@@ -47,8 +47,7 @@ class Policy(_Base):
         if not _falls_straight(cfg):
             refuse_edits(cfg, ["Policy.learning_rate"], "--lr_scheduler_type or --warmup_steps")
         joined = type(cls.__name__, (cls, cfg.program.module.Policy), {})
-        policy: Self = joined(model, cfg, ranks)
-        return policy
+        return joined(model, cfg, ranks)
 
     @out_of_memory("the size of the model, or use --lora_r")
     def __init__(self, model: Transformer, cfg: Config, ranks: Ranks) -> None:
@@ -89,8 +88,8 @@ class Policy(_Base):
     ) -> list[Rollout]:
         """Returns this rank's share of the rollouts. `score` gathers them all."""
         self._last = (task, seed)
-        if task.recorded_groups:  # --replay reads them from a file
-            return list(task.recorded(rows))
+        if task.data.groups:  # --replay reads them from a file
+            return [rollout for row in rows for rollout in task.data.groups[row]]
         with self.using(_is_greedy=greedy):
             return super().roll_out(task, rows, seed, n)
 
@@ -100,7 +99,7 @@ class Policy(_Base):
     ) -> list[Rollout]:
         """And further turns, for as long as an environment replies."""
         rollouts = self.ranks.share(rollouts)
-        task.images([rollout.row for rollout in rollouts])  # reads them all now, and keeps them for this step
+        _images(task, rollouts)  # reads them all now, and keeps them for this step
         model = self.ranks.for_sampling(self.model)
         if not rollouts:
             return []
@@ -132,7 +131,7 @@ class Policy(_Base):
 
     def score(self, rollouts: list[Rollout], task: Any) -> list[Rollout]:
         """A tied group teaches nothing, so under dynamic sampling (DAPO) another row's takes its place."""
-        if task.recorded_groups:  # a replay has its rewards, and holds the groups that were kept
+        if task.data.groups:  # a replay has its rewards, and holds the groups that were kept
             return rollouts
         rollouts = self._scored(rollouts, task)
         if not self.cfg.dynamic_sampling or task.is_for_evaluation:
@@ -193,7 +192,7 @@ class Policy(_Base):
             return values
         return self.ranks.sum(values.where(~values.isnan(), 0)).where(batch.loss_mask, math.nan)
 
-    def batch_loss(self, logps: Tensor, batch: Batch) -> objective.Loss:  # type: ignore[override]
+    def batch_loss(self, logps: Tensor, batch: Batch) -> variants.Loss:  # type: ignore[override]
         old = batch.old_logps_or(logps.detach())
         tokens = variants.Tokens(
             logps, old, batch.ref_logps, batch.sampler_logps, batch.advantages, batch.loss_mask
@@ -255,7 +254,7 @@ def _falls_straight(cfg: Config) -> bool:
 
 
 def _images(task: Any, rollouts: list[Rollout]) -> dict[str, list[Tensor]]:
-    return dict(task.images([rollout.row for rollout in rollouts]))
+    return task.images([rollout.row for rollout in rollouts])
 
 
 def _share_of(batch: Batch, ranks: Ranks) -> Batch:

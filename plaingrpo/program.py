@@ -5,8 +5,8 @@ Here such a line is read as `from plaingrpo.model import ...`, since a user may 
 """
 
 import ast
+import dis
 import sys
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -33,14 +33,11 @@ def _parse(file: Path) -> ast.Module:
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom) and node.module in NEIGHBOURS:
             node.module = f"plaingrpo.{node.module}"
-        if isinstance(node, ast.alias) and node.name in NEIGHBOURS and node in _plain_imports(tree):
-            node.asname = node.asname or node.name
-            node.name = f"plaingrpo.{node.name}"
+        for alias in node.names if isinstance(node, ast.Import) else []:
+            if alias.name in NEIGHBOURS:
+                alias.asname = alias.asname or alias.name
+                alias.name = f"plaingrpo.{alias.name}"
     return tree
-
-
-def _plain_imports(tree: ast.Module) -> list[ast.alias]:
-    return [alias for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
 
 
 def _run(statements: list[ast.stmt], file: Path, module: ModuleType) -> ModuleType:
@@ -120,9 +117,11 @@ def refusals(prefix: str = "") -> Iterator[None]:
     except ValueError as error:
         if isinstance(error, UserError):  # no clause of its own: at exit, this module's names may be gone
             raise
-        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        line = traceback.extract_tb(error.__traceback__)[-1].line or ""
-        is_ours = frame.f_globals["__name__"].startswith("plaingrpo.")
-        if is_ours and line.startswith("raise "):  # any other is a mistake in the code: keep its traceback
+        last: Any = error.__traceback__
+        while last.tb_next:
+            last = last.tb_next
+        is_ours = last.tb_frame.f_globals["__name__"].startswith("plaingrpo.")
+        instruction = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]]
+        if is_ours and instruction == "RAISE_VARARGS":  # a `raise`; any other error keeps its traceback
             raise UserError(f"{prefix}{error}") from error
         raise

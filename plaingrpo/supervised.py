@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from plaingrpo import UserError, out_of_memory
+from plaingrpo import Json, UserError, out_of_memory
 from plaingrpo.chat.chat import Chat
 from plaingrpo.collate import collate, next_token_targets
 from plaingrpo.config import Config
@@ -22,7 +22,7 @@ from plaingrpo.ranks.ranks import ALONE, Ranks
 
 _RATE = 2e-5
 
-_Examples = list[dict[str, Any]]
+_Examples = list[Json]
 
 
 @dataclass
@@ -57,7 +57,7 @@ def _pretrain(model: Transformer, batches: Collection[_Examples], cfg: Config) -
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # rounding depends on the thread count, and torchrun changes that
     try:
-        return list(cfg.program.module.warm_up(model, batches, *rate))
+        return cfg.program.module.warm_up(model, batches, *rate)
     finally:
         torch.set_num_threads(threads)
 

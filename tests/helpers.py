@@ -16,7 +16,7 @@ from unittest import SkipTest, mock
 import numpy as np
 import torch
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from plaingrpo.__main__ import run_command
@@ -27,7 +27,8 @@ from plaingrpo.fast.twins import build
 from plaingrpo.grpo import Config, config_of, train
 from plaingrpo.model import ModelConfig
 from plaingrpo.models.hub import open_source
-from plaingrpo.models.weights import load_model, save_model
+from plaingrpo.models.saving import model_tensors, write_model_files
+from plaingrpo.models.weights import load_model
 
 ROOT = Path(__file__).resolve().parent.parent
 SPECIAL = ["<s>", "<|im_start|>", "<|im_end|>", "<image>", "<fake_token_around_image>", "<global-img>"]
@@ -90,7 +91,8 @@ def write_model(folder, vision=False, bos=False, template=TEMPLATE, files=None, 
     encoded = {name: (x if isinstance(x, str) else json.dumps(x)).encode() for name, x in contents.items()}
     source = Source("test", encoded)
     made = load_model(source, torch.float32, torch.device("cpu"))
-    save_model(made, dict(made.named_parameters()), source, Path(folder))
+    write_model_files(made, Chat(source).with_stop_ids([]), Path(folder))
+    save_file(model_tensors(made, merged=False), Path(folder, "model.safetensors"), {"format": "pt"})
     return Path(folder).absolute()
 
 
@@ -339,3 +341,7 @@ def run_page(name):
         print(done.stdout)
         outputs.append(done.stdout)
     return outputs
+
+
+def answers_of(data):
+    return [problem.answer for problem in data]

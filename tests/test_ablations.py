@@ -70,7 +70,7 @@ def lab(pools, monkeypatch):
 
     def command(flags, draws=False, **changes):
         monkeypatch.setattr(comparing, "find_spec", lambda name: draws)
-        monkeypatch.setattr("plaingrpo.report.charts._svg", lambda curves, has_legend: "")
+        monkeypatch.setattr("plaingrpo.report.charts.picture", lambda *_: b"")
         write_lab(**changes)
         monkeypatch.setattr(sys, "argv", ["lab.py", *flags.split()])
         runpy.run_path("lab.py", run_name="__main__")
@@ -168,7 +168,7 @@ def cell(monkeypatch):
     monkeypatch.setitem(sys.modules, "__main__", ModuleType("__main__"))
     monkeypatch.setattr(sys, "argv", ["ipykernel_launcher.py", "-f", "kernel.json"])
     monkeypatch.setattr(comparing, "find_spec", lambda name: None)
-    monkeypatch.setattr("plaingrpo.report.charts._svg", lambda curves, has_legend: "")
+    monkeypatch.setattr("plaingrpo.report.charts.picture", lambda *_: b"")
 
 
 def test_a_cell_runs_its_own_functions_afresh_and_shows_notes_and_the_arms_names(cell, capsys):

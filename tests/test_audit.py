@@ -9,7 +9,6 @@ from safetensors.torch import save_file
 
 from plaingrpo import UserError
 from plaingrpo.audit import check, probe
-from plaingrpo.audit.diagnose import Diagnosis
 
 import helpers
 import planted
@@ -57,7 +56,7 @@ def ids(verdict, kind=None):
 def test_a_trainer_passes_under_its_own_like_and_under_no_other(name, monkeypatch):
     beta, faults = TRAINERS[name]
     arrays = trace(1, torch.float64, faults, beta, drift=0.6)
-    monkeypatch.setattr("plaingrpo.audit.compare.diagnose", lambda *_: Diagnosis([], False))  # for speed
+    monkeypatch.setattr("plaingrpo.audit.compare.diagnose", lambda *_: [])  # for speed
     arrays.setdefault("sampler_logps", arrays["old_logps"])
     passes = [like for like in TRAINERS if check(arrays, like=like, max_completion_length=16).ok]
     assert passes == (["verl", name] if name == "verl_0_9" else [name])  # verl's, with one micro-batch
@@ -100,7 +99,7 @@ def test_beta_is_read_off_the_loss_but_an_offset_is_never_fitted():
         assert "gradient is reproduced" in str(verdict)
 
 
-def test_when_nothing_fits_the_rest_is_located():
+def test_when_nothing_fits_nothing_is_named():
     arrays = trace(0, faults=["plain k3"])
     far = (arrays["ref_logps"] - arrays["logps"] > 0.4) & arrays["completion_mask"].bool()
     arrays["logps_grad"] += 1e-3 * far
@@ -108,8 +107,6 @@ def test_when_nothing_fits_the_rest_is_located():
     assert not verdict.ok
     assert not verdict.explained
     assert verdict.findings == []
-    assert "--use_bias_correction_kl false" in str(verdict)
-    assert "u ≥ 0.4" in str(verdict)
 
 
 def test_a_large_trace_is_searched_on_a_few_rows_and_checked_on_all():

@@ -252,7 +252,6 @@ def test_a_fit_that_is_far_off_is_not_shown():
     verdict = probe(lambda t: {"loss": token_mean(ppo(t) * (7 * t["old_logps"]).sin(), t)})
     assert not verdict.explained
     assert not verdict.findings
-    assert "nearest" not in str(verdict)
 
 
 DIVISORS = {

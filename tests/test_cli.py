@@ -152,4 +152,4 @@ def test_a_command_runs_as_a_module_too():
 
 def test_a_misspelt_command_gets_its_name(capsys):
     assert helpers.command("reprot", "runs/a") == 2
-    assert "plaingrpo report" in capsys.readouterr().err
+    assert "report" in capsys.readouterr().err

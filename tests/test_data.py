@@ -10,7 +10,7 @@ from plaingrpo.models.hub import open_source
 from plaingrpo.rewards.scoring import default_reward
 
 import helpers
-from helpers import BOS, END, TEMPLATE, load_data, write_model, write_rows
+from helpers import BOS, END, TEMPLATE, answers_of, load_data, write_model, write_rows
 
 USER, REPLY = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "7"}
 CHAT = "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
@@ -48,7 +48,7 @@ def test_the_usual_shapes_need_no_flags(model, suffix, row, prompt, score):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), "data.parquet")
     data = load_data(model, f"data.{suffix}")
     assert text(data) == prompt
-    assert default_reward(data)(["It is 7."], data.answers) == [score]
+    assert default_reward(data)(["It is 7."], answers_of(data)) == [score]
 
 
 def test_countdown_with_a_template(base):
@@ -63,7 +63,7 @@ def test_countdown_with_a_template(base):
 
 def test_named_columns_and_what_the_run_says(model, capsys):
     data = one(model, {"a": {"b": ["Q", "7"]}, "prompt": "no"}, prompt_column="a.b.0", answer_column="a.b.1")
-    assert (text(data), data.answers) == (CHAT, ["7"])
+    assert (text(data), answers_of(data)) == (CHAT, ["7"])
     out = capsys.readouterr().out
     assert "from a.b.1" in out
     assert CHAT.replace("\n", "\\n") in out

@@ -5,15 +5,10 @@ import torch
 
 from plaingrpo import UserError, core
 from plaingrpo.journal.metrics import SAMPLER_GAP
-from plaingrpo.run_folder.log_files import later_turns
+from plaingrpo.run_folder.log_files import turns_of
 
 import helpers
 from helpers import END, close, run, write_rows
-
-
-def turns(line, n):
-    first = {"prompt_ids": line["prompt_ids"], "ids": line["completion_ids"][n]}
-    return [first, *later_turns(line, n)]
 
 
 @pytest.fixture
@@ -35,7 +30,7 @@ def test_each_turn_is_a_row_on_the_sampled_ids_with_its_trajectorys_advantage(ep
     [batch], row, counts = trained, 0, set()
     for line in done.rollouts:
         for n in range(4):
-            counts.add(len(steps := turns(line, n)))
+            counts.add(len(steps := turns_of(line, n)))
             assert line["rewards"][n] == sum(sum(turn["ids"]) for turn in steps) % 7 / 7
             for t, turn in enumerate(steps):
                 assert (batch.completion_ids[row], batch.loss_mask[row].sum()) == (
@@ -101,7 +96,7 @@ def test_an_episode_costs_tokens_in_proportion_to_its_turns(base, monkeypatch):
 
     monkeypatch.setattr(torch.nn.functional, "embedding", watched)
     done = run(base, env=lambda *_: "go on", max_turns=12, max_steps=1, skip_tied_groups=False)
-    lasts = [turns(line, n)[-1] for line in done.rollouts for n in range(4)]
+    lasts = [turns_of(line, n)[-1] for line in done.rollouts for n in range(4)]
     once = sum(len(turn["prompt_ids"] + turn["ids"]) for turn in lasts)
     assert done.series("turns") == [12] and 0.8 * once < min(seen.values()) <= max(seen.values()) < once
 

@@ -11,7 +11,7 @@ import pytest
 from plaingrpo import UserError
 from plaingrpo.data.files import read_rows
 
-from helpers import load_data, write_rows
+from helpers import answers_of, load_data, write_rows
 
 ROWS = [{"question": "Café, s'il vous plaît?", "answer": "007"}, {"question": "a\nb", "answer": "12,000,000"}]
 CSV = 'question,answer\n"Café, s\'il vous plaît?",007\n"a\nb","12,000,000"\n'
@@ -75,7 +75,7 @@ def test_a_line_inside_a_quoted_cell_is_no_header(model, delimiter):
         'question|answer\na|b\n"Name these:\nprompt,answer,target\n""ok"""|7\nc|d\n'.replace("|", delimiter),
         "utf-8",
     )
-    assert load_data(model, "a.csv").answers == ["b", "7", "d"]
+    assert answers_of(load_data(model, "a.csv")) == ["b", "7", "d"]
 
 
 def test_parquet(model):
@@ -154,7 +154,9 @@ def test_latex_in_json_needs_its_backslash_doubled(model, latex):
     Path("typed.jsonl").write_text(f'{{"prompt": "a"}}\n{{"prompt": "b", "answer": "{latex}"}}', "utf-8")
     with pytest.raises(UserError, match=r"line 2: .*backslash"):
         load_data(model, "typed.jsonl")
-    assert load_data(model, write_rows("right.jsonl", [{"prompt": "b", "answer": latex}])).answers == [latex]
+    assert answers_of(load_data(model, write_rows("right.jsonl", [{"prompt": "b", "answer": latex}]))) == [
+        latex
+    ]
 
 
 @pytest.mark.parametrize("text", ["if x {\n\tto = 1\n\t\to.f()\n}", "a\tthe\nend\r\n\fChapter", "x\nequals"])

@@ -10,7 +10,7 @@ from plaingrpo.data import open_tasks
 from plaingrpo.grpo import Config
 from plaingrpo.models import open_model
 
-from helpers import run, write_rows
+from helpers import answers_of, run, write_rows
 
 
 def sums(numbers, **more):
@@ -40,7 +40,7 @@ def opened(model, **options):
 )
 def test_training_rows_that_ask_an_evaluated_question_are_left_out(model, evaluated, capsys):
     task, [held] = opened(model, train_file=sums([0, 1, 2, 11]), eval_file=evaluated)
-    assert task.data.answers == ["1", "12"]
+    assert answers_of(task.data) == ["1", "12"]
     assert len(held) == len(evaluated)
     assert held.data.is_held_out
     assert "Left out 2 rows" in capsys.readouterr().out
@@ -49,14 +49,14 @@ def test_training_rows_that_ask_an_evaluated_question_are_left_out(model, evalua
 def test_a_glob_that_finds_the_evaluation_file_does_not_train_on_it(model):
     write_rows("a.jsonl", sums([0, 1]))
     task, [held] = opened(model, train_file="*.jsonl", eval_file=write_rows("b.jsonl", sums([2])))
-    assert task.data.answers == ["1", "2"]
+    assert answers_of(task.data) == ["1", "2"]
     assert held.data.is_held_out
 
 
 def test_a_holdout_leaves_no_twin_with_another_system_message(model):
     rows = sums(range(6)) + sums(range(6), system="Be brief.")
     task, [held] = opened(model, train_file=rows, eval_holdout=2)
-    assert not set(task.data.answers) & set(held.data.answers)
+    assert not set(answers_of(task.data)) & set(answers_of(held.data))
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_a_replay_trains_on_no_other_mode_and_no_evaluated_question(model, capsy
         groups.append({"mode": mode, "prompt_ids": ids, "completion_ids": [[9], [8]], "rewards": [n, 0]})
         groups[-1]["completions"] = ["\boxed", "\frac"]  # a model may sample any control character
     task, _ = opened(model, replay=groups, eval_file=sums([2, 3]), num_generations=2)
-    assert [rollout.reward for rollout in task.recorded(list(range(len(task))))] == [0, 0, 1, 0]
+    assert [rollout.reward for group in task.data.groups for rollout in group] == [0, 0, 1, 0]
     out = capsys.readouterr().out
     assert "mode is test" in out
     assert "2 groups whose question" in out

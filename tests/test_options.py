@@ -39,32 +39,23 @@ def read(recipe, words="", config=Config):
         ({"save_steps": 5, "save_strategy": "epoch"}, "--save_steps 5"),
     ],
 )
-def test_a_flag_that_repeats_a_value_changes_nothing(capsys, recipe, words):
+def test_a_flag_that_repeats_a_value_changes_nothing(recipe, words):
     assert read(recipe, words) == read(recipe)
-    assert "displaces" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
-    ("recipe", "words", "lost", "now"),
+    ("recipe", "words", "now"),
     [
-        ({"like": "dapo", "beta": 0.04}, "--like verl", "--beta 0.04", {"beta": 0.001}),
-        (
-            {"model": "a/b", "model_revision": "v"},
-            "--model c",
-            "--model_revision v",
-            {"model_revision": None},
-        ),
-        ({"normalizer": "sum"}, "--loss_type grpo", "--normalizer sum", {"normalizer": None}),
-        ({"like": "verl"}, "--loss_type grpo", "--normalizer micro_batch", {"normalizer": None}),
-        ({"max_steps": 7}, "--num_train_epochs 1", "--max_steps 7", {"max_steps": -1}),
-        ({"eval_holdout": 4}, "--eval_file e.csv", "--eval_holdout 4", {"eval_holdout": 0}),
+        ({"like": "dapo", "beta": 0.04}, "--like verl", {"beta": 0.001}),
+        ({"model": "a/b", "model_revision": "v"}, "--model c", {"model_revision": None}),
+        ({"normalizer": "sum"}, "--loss_type grpo", {"normalizer": None}),
+        ({"like": "verl"}, "--loss_type grpo", {"normalizer": None}),
+        ({"max_steps": 7}, "--num_train_epochs 1", {"max_steps": -1}),
+        ({"eval_holdout": 4}, "--eval_file e.csv", {"eval_holdout": 0}),
     ],
 )
-def test_what_a_new_value_displaces_is_named(capsys, recipe, words, lost, now):
+def test_a_new_value_displaces_what_was_chosen_for_the_old(recipe, words, now):
     cfg = read(recipe, words)
-    [note] = capsys.readouterr().out.splitlines()
-    assert words in note
-    assert lost in note
     assert {name: getattr(cfg, name) for name in now} == now
 
 

@@ -14,7 +14,7 @@ from plaingrpo.grpo import Config
 from plaingrpo.models import load, open_model
 
 import helpers
-from helpers import TEMPLATE, Folder, load_data, run, write_model, write_rows
+from helpers import TEMPLATE, Folder, answers_of, load_data, run, write_model, write_rows
 
 USER = {"role": "user", "content": "Q"}
 CHAT = "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
@@ -57,7 +57,7 @@ def text(data, row=0):
 def test_it_loads_with_no_flags_and_no_note(row, prompt, capsys):
     data = opened(write_model("m", template=WITH_TOOLS), [row])
     assert text(data) == prompt
-    assert rewards.answer(["7", "2"], data.answers * 2) == [1, 0]
+    assert rewards.answer(["7", "2"], answers_of(data) * 2) == [1, 0]
     assert not {"Note:", "WARNING:"} & set(capsys.readouterr().out.split())
 
 
@@ -103,7 +103,7 @@ def test_half_a_question_is_refused_until_a_template_shows_it(model, more, templ
         opened(model, rows)
     data = opened(model, rows, prompt_template="{question}" + template)
     assert text(data) == CHAT.replace("Q", f"Q\n{shown}")
-    assert rewards.answer([f"The answer is {right}.", "C"], data.answers * 2) == [1, 0]
+    assert rewards.answer([f"The answer is {right}.", "C"], answers_of(data) * 2) == [1, 0]
     assert text(opened(model, rows, prompt_template="{question}")) == CHAT
 
 

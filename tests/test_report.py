@@ -76,7 +76,10 @@ def test_it_stays_under_5_mb_after_10000_steps(episodes):
     )
     write_rows(folder / "metrics.jsonl", [r | {"step": n + 1} for n, r in enumerate(noisy)])
     long = {"completion_ids": [[4] * 2000] * 16, "logps": [[-3.21] * 2000] * 16, "prompt": "<" * 100_000}
-    long |= {name: group[name] * 4 for name in ("rewards", "advantages", "finish_reasons", "later_turns")}
+    long |= {
+        name: group[name] * 4
+        for name in ("rewards", "advantages", "completions", "finish_reasons", "later_turns")
+    }
     with (folder / "rollouts.jsonl").open("w", encoding="utf-8") as file:
         for step in range(10_000):
             shown = step in (0, 5000, 9999)
@@ -115,7 +118,7 @@ def titles(path):
 
 @pytest.fixture
 def no_drawing(monkeypatch):
-    monkeypatch.setattr("plaingrpo.report.charts._svg", lambda curves, has_legend: "")
+    monkeypatch.setattr("plaingrpo.report.charts.picture", lambda *_: b"")
 
 
 def test_it_says_what_the_task_is(base, no_drawing):

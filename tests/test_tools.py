@@ -14,7 +14,7 @@ from plaingrpo.episodes.tools import Toolbox
 from plaingrpo.grpo import Config, train
 from plaingrpo.models import load
 from plaingrpo.rewards.functions import Finder
-from plaingrpo.run_folder.log_files import later_turns
+from plaingrpo.run_folder.log_files import turns_of
 
 import helpers
 from helpers import END, ROOT, Folder, run
@@ -166,7 +166,7 @@ def test_an_episode_with_tools(base, monkeypatch):
     ]
     group = Folder("out").rollouts[0]
     assert "Tools: divide(a, b)" in group["prompt"]
-    assert chat.decode(later_turns(group, 2)[0]["prompt_ids"], True).endswith(
+    assert chat.decode(turns_of(group, 2)[1]["prompt_ids"], True).endswith(
         'by zero"}<|im_end|>\n<|im_start|>tool\n2.0<|im_end|>\n<|im_start|>assistant\n'
     )
     assert load("out/final").chat.template.text == TEMPLATE.read_text("utf-8")
@@ -176,7 +176,7 @@ def test_an_environment_may_send_several_messages(base, capsys):
     base |= {"train_file": helpers.write_rows("chats.jsonl", [{"question": "Q"}, {"question": "R"}])}
     cfg = Config(**base | {"max_turns": 2, "max_steps": 1, "output_dir": "out"})
     list(train(cfg, env=lambda row, messages: [{"role": "tool", "content": "x"}, "y"]))
-    turn = later_turns(Folder("out").rollouts[0], 0)[0]
+    turn = turns_of(Folder("out").rollouts[0], 0)[1]
     text = load(base["model"]).chat.decode(turn["prompt_ids"], True)
     assert text.endswith("tool\nx<|im_end|>\n<|im_start|>user\ny<|im_end|>\n<|im_start|>assistant\n")
     assert turn["message"] == "x\ny"

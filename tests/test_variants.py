@@ -41,10 +41,9 @@ def test_a_run_has_that_trainers_gradient(like, base):
 def test_like_prints_its_options_and_flags_override_it(base, capsys):
     done = run(base, like="verl", beta=0.0, loss_type="grpo", max_steps=1)
     printed = "".join(capsys.readouterr())
-    assert (
-        "--like verl stands for: --std_epsilon 1e-06 --delta 3.0" in printed and "does nothing" not in printed
-    )
-    assert "and you set --normalizer none --beta 0.0" in printed
+    assert "--std_epsilon 1e-06 --delta 3.0" in printed
+    assert "--beta" not in printed
+    assert "does nothing" not in printed
     cfg = read_flags(Config, ["--config", str(done.path / "config.json"), "--like", "slime"])
     assert (cfg.delta, cfg.kl_cap, cfg.loss_type, cfg.learning_rate) == (None, None, "grpo", 1e-2)
     with pytest.raises(UserError, match="--like was 'verl'"):

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
+from plaingrpo import Values
 from plaingrpo.audit.checking import check
 from plaingrpo.audit.exporting import RUNS, export
 from plaingrpo.audit.probe_inputs import ROUNDED_TIE, inputs, sample_trace
@@ -52,7 +52,7 @@ def _parser() -> Parser:
     return parser
 
 
-def _check(path: Path, flags: dict[str, Any]) -> bool:
+def _check(path: Path, flags: Values) -> bool:
     """Prints the verdict, and returns whether the trace passes."""
     as_json = flags.pop("json")
     verdict = check(path, **flags)

@@ -1,11 +1,10 @@
 """Audits one recorded step. Start reading here, or at probing.py."""
 
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from plaingrpo import UserError
+from plaingrpo import AnyPath, UserError
 from plaingrpo.audit import cautions, plain_bugs
 from plaingrpo.audit.compare import compare_results
 from plaingrpo.audit.log_probs import model_outcomes
@@ -16,7 +15,7 @@ from plaingrpo.console import excerpt
 
 
 def check(
-    trace: str | os.PathLike[str] | Mapping[str, Any],
+    trace: AnyPath | Mapping[str, Any],
     precision: str | None = None,
     accept: Iterable[str] = (),
     stop_id: int | Iterable[int] = (),

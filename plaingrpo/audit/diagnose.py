@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from functools import partial
 from itertools import product
-from typing import NamedTuple
 
 from plaingrpo.audit import search_space as space
 from plaingrpo.audit.catalogue import BUG, PARTS, VALUE, Slots, changed_slots, key_of, part_of
@@ -16,14 +15,10 @@ _GRADIENT = ["logps_grad"]
 _BOTH = ["loss", "logps_grad"]
 
 
-class Diagnosis(NamedTuple):
-    found: list[Slots]  # the objectives that fit, starting with the one that assumes least
-    is_whole: bool  # they reproduce every stage that was asked for, and not the gradient alone
-    nearest: Slots | None = None  # the best that the search came to
+def diagnose(step: Step, stages: list[str], reshaped: Step | None = None) -> list[Slots]:
+    """The objectives that fit, starting with the one that assumes least. They may fit the gradient alone.
 
-
-def diagnose(step: Step, stages: list[str], reshaped: Step | None = None) -> Diagnosis:
-    """`stages` are the advantages, or the loss and its gradient, or one of those two.
+    `stages` are the advantages, or the loss and its gradient, or one of those two.
 
     `reshaped` is a step of the same trainer on a batch of another shape, whose gradient must fit too.
     """
@@ -80,7 +75,7 @@ def _simplest(step: Step, candidates: Iterable[Slots], stages: list[str]) -> lis
 _ADVANTAGE_BUDGET = 600
 
 
-def _of_advantages(step: Step) -> Diagnosis:
+def _of_advantages(step: Step) -> list[Slots]:
     actual = step.actual("advantages")
     size = float(actual.norm()) or 1.0
     error = step.error_of("rewards", "advantages")
@@ -96,8 +91,7 @@ def _of_advantages(step: Step) -> Diagnosis:
         budget=_ADVANTAGE_BUDGET,
     )
     best = search.best(step.reference)
-    found = _simplest(step, search.equals(best), ["advantages"])
-    return Diagnosis(found, bool(found), best)
+    return _simplest(step, search.equals(best), ["advantages"])
 
 
 # ---------------------------------------------------------------------------- the gradient
@@ -107,9 +101,9 @@ _TOKENS_A_ROUND = 3072
 _GRADIENT_BUDGET = 2500  # on that many tokens
 
 
-def _of_gradient(step: Step, reshaped: Step | None) -> Diagnosis:
+def _of_gradient(step: Step, reshaped: Step | None) -> list[Slots]:
     fit = WeightFit(step)
-    shapes, nearest = _terms_that_fit(step, fit)
+    shapes = _terms_that_fit(step, fit)
     # These masks give the same terms, and differ in the weights alone.
     shapes += [s | {"mask": f"{s['mask']}_only"} for s in shapes if f"{s['mask']}_only" in PARTS["mask"]]
     # On one shape, the padded width times a factor could be any constant. On two it shows.
@@ -122,15 +116,15 @@ def _of_gradient(step: Step, reshaped: Step | None) -> Diagnosis:
 
     found = _simplest(step, candidates, _GRADIENT)
     if not found or "loss" not in step.trace:
-        return Diagnosis(found, bool(found), nearest)
+        return found
     with_loss = _simplest(step, candidates, _BOTH)
     for slots in found:
         with_loss = with_loss or _read_off_the_loss(step, slots, candidates)
-    return Diagnosis(with_loss or found, bool(with_loss), nearest)
+    return with_loss or found
 
 
-def _terms_that_fit(step: Step, fit: WeightFit) -> tuple[list[Slots], Slots]:
-    """The objectives whose terms give the gradient under some weights, and the nearest fit."""
+def _terms_that_fit(step: Step, fit: WeightFit) -> list[Slots]:
+    """The objectives whose terms give the gradient under some weights."""
     N, T = step.mask.shape
     best = step.reference
     subset: list[int] = []
@@ -144,8 +138,8 @@ def _terms_that_fit(step: Step, fit: WeightFit) -> tuple[list[Slots], Slots]:
             break
         shapes = sorted(search.equals(best), key=lambda slots: price(slots, step.reference))
         if len(subset) == N or any(fit.agrees(slots) for slots in shapes[:3]):
-            return shapes, best
-    return [], best
+            return shapes
+    return []
 
 
 def _gradient_search(step: Step) -> Search:
@@ -225,7 +219,7 @@ def _solve_for(step: Step, slots: Slots, name: str) -> float:
     return value
 
 
-def _of_loss_alone(step: Step) -> Diagnosis:
+def _of_loss_alone(step: Step) -> list[Slots]:
     """Without a gradient there is one number, which some of many candidates would fit by chance.
 
     So we try only one or two changes, with the usual constants, and only if the fit is too close for chance.
@@ -235,7 +229,7 @@ def _of_loss_alone(step: Step) -> Diagnosis:
     found = _loss_fits(step, moves, [{}])
     if not found and step.mask.numel() <= _MOST_TOKENS_FOR_PAIRS:
         found = _loss_fits(step, moves, of_weights)
-    return Diagnosis(found, bool(found))
+    return found
 
 
 def _loss_fits(step: Step, first_moves: list[Slots], second_moves: list[Slots]) -> list[Slots]:

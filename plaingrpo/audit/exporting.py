@@ -3,30 +3,27 @@
 import contextlib
 import io
 import json
-import os
 import random
 import shutil
 from itertools import permutations
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from plaingrpo import UserError, grpo
+from plaingrpo import AnyPath, Tensors, UserError, Values, grpo
 from plaingrpo.audit import cases
-from plaingrpo.chat.source import Source
 from plaingrpo.collate import Portion
 from plaingrpo.config import Config
 from plaingrpo.core import mode
-from plaingrpo.model import stored_name
+from plaingrpo.model import Transformer, read_config, save, stored_name
 from plaingrpo.models.hub import open_source
-from plaingrpo.models.lora import save_adapter
+from plaingrpo.models.lora import adapter_tensors, write_adapter_files
 from plaingrpo.models.opening import make_trainable, open_model
 from plaingrpo.models.tiny import character_model
-from plaingrpo.models.weights import load_model, save_model
+from plaingrpo.models.weights import load_model
 from plaingrpo.policy import Policy
 from plaingrpo.run_folder import disk
 from plaingrpo.tasks.opening import open_tasks
@@ -69,17 +66,20 @@ micro-batches, unscored completions (a reward of null), and the stop token insid
 """
 
 
-def export(folder: str | os.PathLike[str]) -> list[str]:
+def export(folder: AnyPath) -> list[str]:
     """Write the golden cases and runs into a new or empty folder. Returns the cases' names."""
     folder = Path(folder).absolute()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} exists and is not an empty folder: name a new one")
-    with disk.writing(folder), contextlib.redirect_stdout(io.StringIO()):
+    # The runs record their own paths, so they are written in place, and taken away if that fails.
+    with disk.writing(folder), contextlib.redirect_stdout(io.StringIO()), contextlib.ExitStack() as undo:
+        undo.callback(shutil.rmtree, folder, ignore_errors=True)
         for name, options in RUNS.items():
             _write_run(folder / "runs" / name, options, is_hard=name == "hard")
-        _write_cases(folder)  # last, so that `load_cases` opens only a folder that is whole
+        _write_cases(folder)  # last, so that after kill -9 `load_cases` does not open half of it
         (folder / "README.md").write_text(_README, "utf-8")
         shutil.copyfile(cases.__file__, folder / "golden.py")
+        undo.pop_all()
     return list(_CASES)
 
 
@@ -123,13 +123,12 @@ def _noise(seed: str, shape: torch.Size) -> Tensor:
 
 def _write_model(folder: Path, drift: float = 0.0) -> None:
     files = {"config.json": json.dumps(_MODEL).encode(), "chat_template.jinja": _TEMPLATE}
-    source = Source("the golden model", character_model(_DIGITS).files | files)
-    model = load_model(source, torch.float64, torch.device("cpu"))
-    weights = {}
+    model = Transformer(read_config(_MODEL)).double()
+    model.files = character_model(_DIGITS).files | files
     for name, p in model.named_parameters():
         centre = 1 if p.dim() == 1 else 0  # a norm's weights lie around 1
-        weights[name] = centre + _noise(name, p.shape) + drift * _noise(f"drift {name}", p.shape)
-    save_model(model, weights, source, folder)
+        p.data = centre + _noise(name, p.shape) + drift * _noise(f"drift {name}", p.shape)
+    save(model, folder)
 
 
 # ---------------------------------------------------------------------------- the cases
@@ -144,15 +143,15 @@ _GROUPS = """\
 {"prompt_ids": [4, 6, 2], "completion_ids": [[5, 0], [4, 1, 7, 0], [6, 0], [3, 2, 0]], \
 "rewards": [0.7, 0.7, 0.7, 0.7]}
 """
-_OF_ALL: dict[str, Any] = {
+_OF_ALL: Values = {
     "dtype": "float64",
     "device": "cpu",
     "num_generations": 4,
     "max_completion_length": 5,
 }
-_OF_CASES: dict[str, Any] = {"per_device_train_batch_size": 12, "learning_rate": 0.01, "max_grad_norm": 0}
+_OF_CASES: Values = {"per_device_train_batch_size": 12, "learning_rate": 0.01, "max_grad_norm": 0}
 _REFERENCE_DRIFT = 0.25  # how far the reference's weights are from the model's, as a share of their spread
-_CASES: dict[str, dict[str, Any]] = {
+_CASES: dict[str, Values] = {
     "on_policy": {},
     "dapo": {"epsilon_high": 0.28},
     "grpo": {"loss_type": "grpo"},
@@ -193,7 +192,7 @@ def _write_cases(folder: Path) -> None:
     (folder / "cases.json").write_text(json.dumps(content, indent=1) + "\n", "utf-8")
 
 
-def one_update(folder: Path, flags: dict[str, Any], old_logps: Tensor | None = None) -> dict[str, Tensor]:
+def one_update(folder: Path, flags: Values, old_logps: Tensor | None = None) -> Tensors:
     """The arrays of a case, from the models and the rollouts in its folder."""
     cfg = Config(**_OF_ALL | flags, model=str(folder / "model"), replay=str(folder / "rollouts.jsonl"))
     model, chat = open_model(cfg)
@@ -264,7 +263,7 @@ def remind(row, conversation):
     missing = set(row["prompt"]) - {"="} - set(conversation[-1]["content"])
     return "".join(sorted(missing)) or None
 '''
-_OF_RUNS: dict[str, Any] = {
+_OF_RUNS: Values = {
     "kernels": "plain",
     "max_steps": 20,
     "per_device_train_batch_size": 16,
@@ -273,7 +272,7 @@ _OF_RUNS: dict[str, Any] = {
     "save_steps": 1,  # so that the weights after every update are there to compare with
     "disable_tqdm": True,
 }
-RUNS: dict[str, dict[str, Any]] = {
+RUNS: dict[str, Values] = {
     "defaults": {},
     "paper": {"like": "paper", "num_iterations": 2, "warmup_steps": 3, "weight_decay": 0.1},
     "episodes": {"max_turns": 3, "lora_r": 4, "lora_target_modules": ["q_proj", "v_proj", "up_proj"]},
@@ -286,7 +285,7 @@ RUNS: dict[str, dict[str, Any]] = {
 }
 
 
-def _write_run(folder: Path, options: dict[str, Any], is_hard: bool) -> None:
+def _write_run(folder: Path, options: Values, is_hard: bool) -> None:
     """A hard run has a stop token inside some prompts, and unscored completions."""
     start = folder / "start"
     rows = folder / "train.jsonl"
@@ -310,5 +309,6 @@ def _write_run(folder: Path, options: dict[str, Any], is_hard: bool) -> None:
     if cfg.lora_r:  # the run draws its adapter from its seed, and another trainer would draw another
         model, chat = open_model(cfg)
         make_trainable(model, cfg)
-        save_adapter(model, chat.source, (str(start), None), start / "adapter")
+        write_adapter_files(model, chat.source, (str(start), None), start / "adapter")
+        save_file(adapter_tensors(model), start / "adapter" / "adapter_model.safetensors")
     list(grpo.train(cfg))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from plaingrpo import grpo, variants
+from plaingrpo import Tensors, grpo, variants
 from plaingrpo.audit.catalogue import TRAINED_NORMALIZERS, Slots
 from plaingrpo.audit.trace import Trace
 from plaingrpo.program import SHIPPED
@@ -145,7 +145,7 @@ def with_kl(A: Tensor, t: Tokens, s: Slots) -> Tensor:
     if not s["kl_in_advantages"]:
         return A
     to_go = variants.kl_to_go(t.old.where(t.mask, 0), t.ref.where(t.mask, 0), _options(s))
-    return A - float(s["kl_in_advantages"]) * to_go
+    return A - s["kl_in_advantages"] * to_go
 
 
 def broadcast(A: Tensor, size: float) -> list[Tensor]:
@@ -249,7 +249,7 @@ def ratio_of(t: Tokens, s: Slots) -> Tensor:
 
 
 def kl_has_wrong_ratio(s: Slots) -> bool:
-    return bool(s["use_bias_correction_kl"] and s["kl_ratio"] == "policy" and s["ratio"] in WRONG_RATIOS)
+    return s["use_bias_correction_kl"] and s["kl_ratio"] == "policy" and s["ratio"] in WRONG_RATIOS
 
 
 def kl(t: Tokens, s: Slots) -> Tensor:
@@ -319,7 +319,7 @@ def normalizers(trace: Trace, mask: str = "given") -> list[str]:
     return names
 
 
-def weights(normalizer: str, ids: dict[str, Tensor], mask: Tensor, A: Tensor, max_length: int) -> Tensor:
+def weights(normalizer: str, ids: Tensors, mask: Tensor, A: Tensor, max_length: int) -> Tensor:
     """The weight of each completion's tokens, [N]. `ids` has the trace's group and micro_batch, if any."""
     N, T = mask.shape
     lengths = mask.sum(1).double()

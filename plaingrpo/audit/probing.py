@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plaingrpo import UserError
+from plaingrpo import Tensors, UserError
 from plaingrpo.audit import cautions, words
 from plaingrpo.audit import probe_inputs as cases
 from plaingrpo.audit.catalogue import BUG, Slots
@@ -20,7 +20,7 @@ from plaingrpo.audit.trace import Trace, first_nan, read_trace
 from plaingrpo.audit.verdict import Finding, Outcome, Verdict, conclude, differs
 from plaingrpo.console import excerpt
 
-_Function = Callable[[dict[str, Tensor]], Mapping[str, Any] | None]
+_Function = Callable[[Tensors], Mapping[str, Any] | None]
 
 _NOTICEABLE_COUPLING = 1e-4  # as a share of the gradient
 _MOVED_COMPLETION = 1
@@ -40,7 +40,7 @@ def probe(step: _Function, **options: Any) -> Verdict:
     return _Probe(step, read_request(given, precision, accept, options)).verdict(given)
 
 
-def call(function: _Function, given: Trace) -> dict[str, Tensor]:
+def call(function: _Function, given: Trace) -> Tensors:
     """The function's results on copies of these inputs, with the gradient of its loss."""
     copies = {name: x.clone() for name, x in given.items()}
     logps = copies["logps"].requires_grad_()

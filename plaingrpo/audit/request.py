@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from plaingrpo import UserError
+from plaingrpo import UserError, Values
 from plaingrpo.audit import formulas
 from plaingrpo.audit.catalogue import PARTS, Slots, slots_of
 from plaingrpo.audit.step import Step
@@ -41,7 +40,7 @@ class Request:
     """What the caller asked for."""
 
     cfg: Config
-    flags: dict[str, Any]  # the options that were given, and did not come from --like
+    flags: Values  # the options that were given, and did not come from --like
     precision: torch.dtype
     accepted: list[str]
 
@@ -51,9 +50,7 @@ class Request:
         return self.cfg.drop_tied_groups and "drop_tied_groups" not in self.flags
 
 
-def read_request(
-    trace: Trace, precision: str | None, accept: Iterable[str], flags: dict[str, Any]
-) -> Request:
+def read_request(trace: Trace, precision: str | None, accept: Iterable[str], flags: Values) -> Request:
     for name in sorted(flags):
         if name not in FLAGS:
             raise UserError(f"{name} does not apply to a trace. These do: {', '.join(FLAGS)}")
@@ -64,7 +61,7 @@ def read_request(
         if str(name).partition("=")[0] not in (*PARTS, *_FINDINGS_WITHOUT_SLOT):
             raise UserError(f"{name!r} is not the id of a finding: a report shows each id in brackets")
 
-    options: dict[str, Any] = {"per_device_train_batch_size": len(trace["logps"])} | flags
+    options: Values = {"per_device_train_batch_size": len(trace["logps"])} | flags
     cfg = Config(**options)
     reaches_a_result = "loss" in trace or "logps_grad" in trace or cfg.kl_in == "advantages"
     for name, array in _NEEDED_ARRAYS.items():

@@ -103,12 +103,9 @@ class Step:
             return self._expected_loss(slots)
         return self._expected_gradient(slots)
 
-    def is_wrong(self, slots: Slots, stage: str) -> Tensor:
-        """For each element of a result, whether it lies outside its tolerance."""
-        return self.expected(slots, stage).excess(self.actual(stage)) > 1
-
     def agrees(self, slots: Slots, stages: Iterable[str]) -> bool:
-        return not any(self.is_wrong(slots, stage).any() for stage in stages)
+        """Whether every element of these results lies within its tolerance."""
+        return all(self.expected(slots, stage).excess(self.actual(stage)).max() <= 1 for stage in stages)
 
     def _expected_loss(self, slots: Slots) -> Expected:
         moved = torch.zeros(1)
@@ -239,14 +236,14 @@ class Step:
         normalizer = slots["normalizer"] if slots["entropy_mean"] == "policy" else "token"
         sums = self.trace["entropy"].double()[self.subset].where(self.mask, 0).sum(1)
         mean = self._weights_under(slots, normalizer) @ sums
-        return float(slots["factor"] * slots["entropy_coef"]) * mean
+        return slots["factor"] * slots["entropy_coef"] * mean
 
     def loss(self, slots: Slots) -> Tensor:
         policy_weights, kl_weights = self._term_weights(slots)
         loss = policy_weights @ self.policy(slots).values.sum(1)
         if slots["beta"]:
             loss = loss + kl_weights @ self.kl(slots).values.sum(1)
-        return (loss - self._entropy_bonus(slots)) * float(slots["logged_factor"])
+        return (loss - self._entropy_bonus(slots)) * slots["logged_factor"]
 
 
 def _tokens(trace: Trace) -> Tokens:

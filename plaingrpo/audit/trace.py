@@ -1,7 +1,6 @@
 """Reads a trace, and refuses one that is malformed. Sizes are checked before anything is loaded."""
 
 import math
-import os
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
@@ -16,7 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from plaingrpo import UserError
+from plaingrpo import AnyPath, UserError
 from plaingrpo.console import excerpt
 from plaingrpo.run_folder.disk import writing
 
@@ -50,7 +49,7 @@ _OF_PACKS = ("cu_seqlens", "position_ids")
 _KNOWN = (*_SHAPES, *_OF_PACKS)
 
 
-def read_trace(source: str | os.PathLike[str] | Mapping[str, Any]) -> tuple[Trace, list[str]]:
+def read_trace(source: AnyPath | Mapping[str, Any]) -> tuple[Trace, list[str]]:
     """The arrays in their own dtypes, with masks as bool, and the names of those that are not a trace's.
 
     The results may still hold NaN: see `refuse_nan`.

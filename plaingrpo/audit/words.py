@@ -76,7 +76,7 @@ def cause(slots: Slots, reference: Slots) -> str:
 def text_of(slot: str, value: Any) -> str:
     """What it means that a slot has this value, and what to do about it."""
     text = _statement(slot, value)
-    flags = _filled(part_of(slot, value).flags, value)
+    flags = flags_of(slot, value)
     if flags:
         return f"{text}: it matches with {flags}"
     if slot == "factor" and value > 0 and _is_whole(value):
@@ -86,8 +86,9 @@ def text_of(slot: str, value: Any) -> str:
     return text
 
 
-def brief_text_of(slot: str, value: Any) -> str:
-    return _filled(part_of(slot, value).flags, value) or _statement(slot, value)
+def flags_of(slot: str, value: Any) -> str:
+    """Those that make the reference compute it, if there are any."""
+    return _filled(part_of(slot, value).flags, value)
 
 
 def _statement(slot: str, value: Any) -> str:

@@ -9,9 +9,7 @@ from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
-from plaingrpo import UserError
+from plaingrpo import Json, Tensors, UserError
 from plaingrpo.chat.images import Picture, Processor, check_picture
 from plaingrpo.chat.messages import Messages, Prompt, clean_messages, place_images
 from plaingrpo.chat.source import Source
@@ -32,7 +30,7 @@ class Chat:
     def __init__(
         self,
         source: Source,
-        variables: dict[str, Any] | None = None,
+        variables: Json | None = None,
         bare: bool = False,
         splitting: bool = False,
     ) -> None:
@@ -71,10 +69,6 @@ class Chat:
     def tools(self) -> Schemas | None:
         """Those that every prompt shows."""
         return self.template.tools
-
-    @property
-    def date(self) -> date:
-        return self.template.day
 
     @property
     def is_dated(self) -> bool:
@@ -164,7 +158,7 @@ class Chat:
             raise UserError(f"it has an image, but {self.source.name} is a text-only model")
         return tuple(check_picture(image, folder) for image in images)
 
-    def pixels(self, pictures: Sequence[Picture]) -> dict[str, Tensor]:
+    def pixels(self, pictures: Sequence[Picture]) -> Tensors:
         """The image arguments of the model for one sequence. There are none without pictures."""
         if self.processor is None or not pictures:
             return {}
@@ -197,7 +191,7 @@ def under_options(chat: Chat, cfg: Config) -> Chat:
     variables = chat.variables | (cfg.chat_template_kwargs or {})
     bare = chat.template.is_bare if cfg.system_prompt is None else cfg.system_prompt == ""
     splitting = cfg.image_splitting or (chat.processor is not None and chat.processor.splitting)
-    day = date.fromisoformat(cfg.chat_template_date) if cfg.chat_template_date else chat.date
+    day = date.fromisoformat(cfg.chat_template_date) if cfg.chat_template_date else chat.template.day
     return Chat(source, variables, bare, splitting).with_date(day)
 
 

@@ -2,11 +2,10 @@
 
 import os
 import re
-from typing import Any
 
 from tokenizers import Encoding
 
-from plaingrpo import UserError
+from plaingrpo import Json, UserError
 from plaingrpo.chat.chat import Chat
 from plaingrpo.chat.messages import Prompt
 from plaingrpo.chat.template import MARK
@@ -17,7 +16,7 @@ _PLAIN_MARKER = re.compile(r"\s*([<\[]+[^\s<\[\"]*?[>\]]+|(?:#+ )?\w+:(?=\s*$))\
 _WORDS_IN_A_MARKER = 2  # more than these between two messages are prose, such as a default system message
 
 
-def _hide(message: dict[str, Any]) -> dict[str, Any]:
+def _hide(message: Json) -> Json:
     if isinstance(message["content"], str):
         return message | {"content": MARK}
     return message | {"content": [part | {"text": MARK} for part in message["content"]]}
@@ -28,6 +27,7 @@ def _plain_markers(chat: Chat, prompt: Prompt, text: str) -> set[int]:
     if isinstance(prompt, str):
         return set()
     between_messages = chat.template.prompt_text([_hide(message) for message in prompt]).split(MARK)
+    tokens = {chat.tokenizer.added[n].content for n in chat.tokenizer.markers}
     places: set[int] = set()
     end = 0
     for piece in between_messages:
@@ -39,7 +39,7 @@ def _plain_markers(chat: Chat, prompt: Prompt, text: str) -> set[int]:
             places.update(range(start, end))
             continue
         for marker in _PLAIN_MARKER.finditer(piece):
-            if chat.tokenizer.id_of(marker[1]) not in chat.tokenizer.markers:
+            if marker[1] not in tokens:
                 places.update(range(start + marker.start(), start + marker.end()))
     return places
 

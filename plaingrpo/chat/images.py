@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from plaingrpo import UserError
+from plaingrpo import Json, Tensors, UserError
 from plaingrpo.chat.source import Source
 from plaingrpo.console import excerpt
 
@@ -39,9 +38,9 @@ TOWER_DEFAULTS = {
 _DEFAULT_SCALE = 2
 
 
-def tower_config(config: dict[str, Any]) -> dict[str, Any]:
+def tower_config(config: Json) -> Json:
     """The vision tower's settings in this config.json, with the number of tokens that a tile becomes."""
-    tower: dict[str, Any] = TOWER_DEFAULTS | config.get("vision_config", {})
+    tower: Json = TOWER_DEFAULTS | config.get("vision_config", {})
     scale = config.get("scale_factor", _DEFAULT_SCALE)
     patches = (tower["image_size"] // tower["patch_size"]) ** 2
     return tower | {"scale_factor": scale, "tokens_per_tile": patches // scale**2}
@@ -199,7 +198,7 @@ class Processor:
             tiles.append(image.resize((side, side), Resampling.LANCZOS))
         return tiles
 
-    def tensors(self, pictures: list[Picture]) -> dict[str, Tensor]:
+    def tensors(self, pictures: list[Picture]) -> Tensors:
         """One row's `pixel_values` [tiles, 3, side, side] and `image_grid_thw` [images, 3], in tiles."""
         tiles = [np.asarray(tile) for picture in pictures for tile in self._tiles(picture)]
         pixels = torch.from_numpy(np.stack(tiles)).permute(0, 3, 1, 2)

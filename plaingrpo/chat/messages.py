@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
-from plaingrpo import UserError
+from plaingrpo import Json, UserError
 from plaingrpo.chat.cells import fold, list_in, unpacked
 from plaingrpo.console import excerpt
 
@@ -142,7 +142,7 @@ def _kind_of(part: Any) -> Any:
     return kind if kind in ("text", "image", "image_url", *REASONING_KEYS, *_CALLS) else None
 
 
-def _clean_call(given: Any) -> dict[str, Any]:
+def _clean_call(given: Any) -> Json:
     call = unpacked(given)
     function = unpacked(call.get("function") or call) if isinstance(call, dict) else None
     if isinstance(function, dict) and isinstance(function.get("name"), str):
@@ -189,7 +189,7 @@ def place_images(messages: Messages, listed: list[Any]) -> tuple[Messages, list[
     return placed, images
 
 
-def _parts(content: Any, reads_marks: bool) -> Iterator[dict[str, Any]]:
+def _parts(content: Any, reads_marks: bool) -> Iterator[Json]:
     """Text parts and image parts. With `reads_marks`, <image> in a text is an image part too."""
     if isinstance(content, str):
         content = [{"type": "text", "text": content}]
@@ -207,7 +207,7 @@ def _parts(content: Any, reads_marks: bool) -> Iterator[dict[str, Any]]:
             raise UserError(f"a text part must hold text, but one is {excerpt(repr(part))}")
 
 
-def _image_for(part: dict[str, Any], waiting: list[Any]) -> Any:
+def _image_for(part: Json, waiting: list[Any]) -> Any:
     """The part's own image, or else the next of the row's."""
     for key in ("image", "path", "url", "image_url"):
         if part.get(key):

@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
 from pathlib import Path
-from typing import Any
 
-from plaingrpo import UserError
+from plaingrpo import Json, UserError
 from plaingrpo.model import ModelConfig, read_config, weight_files
 from plaingrpo.program import refusals
 
@@ -43,7 +42,7 @@ class Source:
     adapter: Path | None = None  # the folder of a LoRA adapter that goes on top of the weights
     base: tuple[str, str | None] | None = None  # the name and commit of the model under that adapter
 
-    def json(self, file: str) -> dict[str, Any]:
+    def json(self, file: str) -> Json:
         """The content of one of the files. Empty if there is no such file."""
         try:
             content = json.loads(self.files.get(file, b"{}"))
@@ -54,7 +53,7 @@ class Source:
         return content
 
     @property
-    def config(self) -> dict[str, Any]:
+    def config(self) -> Json:
         """config.json as it stands, in a dict that the caller may change."""
         return self.json("config.json")
 
@@ -65,7 +64,7 @@ class Source:
             return read_config(self.decoder_settings)
 
     @property
-    def decoder_settings(self) -> dict[str, Any]:
+    def decoder_settings(self) -> Json:
         """The part of config.json that describes the decoder."""
         config = self.config
         if not self.has_vision:
@@ -144,7 +143,7 @@ def read_source(name: str, folder: Path) -> Source:
     return Source(name, {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths})
 
 
-def read_json(file: Path) -> dict[str, Any]:
+def read_json(file: Path) -> Json:
     """Empty if there is no such file."""
     files = {file.name: file.read_bytes()} if file.exists() else {}
     return Source(str(file.parent), files).json(file.name)

@@ -12,7 +12,7 @@ import jinja2
 import jinja2.utils
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from plaingrpo import UserError
+from plaingrpo import Json, UserError
 from plaingrpo.chat.messages import (
     REASONING_KEYS,
     Messages,
@@ -28,7 +28,7 @@ MARK = "PLAINGRPO0MARK"  # stands in for a message, to find what the template wr
 _OPEN = "PLAINGRPO0OPEN"  # where a reply is to go on
 HELLO = {"role": "user", "content": "Hi"}
 
-Schemas = list[dict[str, Any]]  # of tools, in JSON Schema
+Schemas = list[Json]  # of tools, in JSON Schema
 
 
 def _raise(message: str) -> NoReturn:
@@ -101,7 +101,7 @@ def find_templates(source: Source) -> dict[str, str]:
 class Template:
     model_name: str
     texts: dict[str, str]  # the jinja, by name; empty if the model has no template
-    variables: dict[str, Any]
+    variables: Json
     is_bare: bool  # it must add no system message of its own
     day: date  # for templates that write today's date
     tools: Schemas | None = None
@@ -119,7 +119,7 @@ class Template:
     def with_tools(self, tools: Schemas | None) -> "Template":
         return replace(self, tools=tools)
 
-    def with_variables(self, variables: dict[str, Any]) -> "Template":
+    def with_variables(self, variables: Json) -> "Template":
         for name in variables:
             if not any(re.search(rf"\b{re.escape(name)}\b", text) for text in self.texts.values()):
                 raise UserError(f"chat_template_kwargs: the template of {self.model_name} never uses {name}")

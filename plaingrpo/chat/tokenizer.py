@@ -81,11 +81,11 @@ class Tokenizer:
 
     def as_json(self) -> bytes:
         """A tokenizer.json that also has the tokens which only the configs list."""
-        return str(self._library.to_str()).encode()
+        return self._library.to_str().encode()
 
     def encode(self, text: str) -> list[int]:
         """The ids of just this text, with no BOS."""
-        return list(self._checked(text, self._library.encode(text, add_special_tokens=False)).ids)
+        return self._checked(text, self._library.encode(text, add_special_tokens=False)).ids
 
     def encodings(self, texts: list[str]) -> list[tokenizers.Encoding]:
         """The same for many texts at once, with each token's place in its text."""
@@ -104,17 +104,13 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], without: set[int]) -> str:
         shown = [token for token in ids if token not in without]
-        return str(self._library.decode(shown, skip_special_tokens=False))
-
-    def id_of(self, token: str) -> int | None:
-        found: int | None = self._library.token_to_id(token)
-        return found
+        return self._library.decode(shown, skip_special_tokens=False)
 
     def id_of_named(self, name: str) -> int | None:
         """The id of a named token such as "eos_token"."""
         if not self.exists or name not in self.named:
             return None
-        return self.id_of(self.named[name])
+        return self._library.token_to_id(self.named[name])
 
     @cached_property
     def automatic_bos(self) -> int | None:
@@ -122,13 +118,13 @@ class Tokenizer:
         bos = self.id_of_named("bos_token")
         added = self._library.encode("").ids
         if added and (added[0] == bos or (bos is None and added[0] != self.id_of_named("eos_token"))):
-            return int(added[0])
+            return added[0]
         return bos if self._config.get("add_bos_token") is True else None
 
     @cached_property
     def added(self) -> dict[int, AddedToken]:
         """The tokens that were added to the learned vocabulary."""
-        return dict(self._library.get_added_tokens_decoder())
+        return self._library.get_added_tokens_decoder()
 
     @cached_property
     def special(self) -> set[int]:

@@ -2,7 +2,8 @@
 
 import json
 import re
-from typing import Any
+
+from plaingrpo import Json
 
 _CALL = re.compile(r"(?s)<tool_call>(.*?)(?:</tool_call>|\Z)")  # a stop string may have cut the last tag off
 
@@ -20,7 +21,7 @@ def find_calls(text: str, in_thought: bool = False) -> list[re.Match[str]]:
     return list(_CALL.finditer(text, start, end))
 
 
-def parse_call(body: str) -> tuple[str, dict[str, Any]]:
+def parse_call(body: str) -> tuple[str, Json]:
     """The tool's name and its arguments."""
     call = json.loads(body)
     arguments = call.get("arguments", {}) if isinstance(call, dict) else None
@@ -36,7 +37,7 @@ def as_valid_text(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def as_message(text: str, in_thought: bool = False) -> dict[str, Any]:
+def as_message(text: str, in_thought: bool = False) -> Json:
     """The model's turn as rewards see it: as in TRL, its calls are in `tool_calls` and not in the text."""
     calls = []
     kept = []  # the text around them; a malformed call stays in it

@@ -10,11 +10,10 @@ An evaluation can change the first and the last. The large file in between is wr
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
-from plaingrpo import UserError
+from plaingrpo import Json, UserError
 from plaingrpo.chat.source import file_digest
 from plaingrpo.checkpoints.tensor_files import TensorWriter, read_tensor, tensor_names
 from plaingrpo.run_folder import disk, run_file
@@ -23,14 +22,14 @@ _INDEX = "state.json"
 _TENSORS = "tensors.safetensors"
 
 
-def write_checkpoint(path: Path, content: dict[str, Any], tensors: TensorWriter, own: TensorWriter) -> None:
+def write_checkpoint(path: Path, content: Json, tensors: TensorWriter, own: TensorWriter) -> None:
     disk.flush_logs(path.parent)  # it counts on their lengths
     with disk.atomically(path) as draft:
         draft.mkdir()
         _write_the_rest(draft, content, tensors.write(draft / _TENSORS), own)
 
 
-def amend_checkpoint(path: Path, content: dict[str, Any], own: TensorWriter) -> None:
+def amend_checkpoint(path: Path, content: Json, own: TensorWriter) -> None:
     """Keep the large file, and replace the rest. The new state.json makes that count, all at once."""
     disk.flush_logs(path.parent)
     with disk.writing(path):
@@ -38,7 +37,7 @@ def amend_checkpoint(path: Path, content: dict[str, Any], own: TensorWriter) -> 
         _write_the_rest(path, content, checksum, own)
 
 
-def _write_the_rest(path: Path, content: dict[str, Any], checksum: str, own: TensorWriter) -> None:
+def _write_the_rest(path: Path, content: Json, checksum: str, own: TensorWriter) -> None:
     checksums = {"state": _digest(content), "tensors": checksum}
     if len(own) > 0:
         unnamed = path / "own-new.safetensors"
@@ -64,7 +63,7 @@ def _tensor_files(checksums: dict[str, str]) -> dict[str, str]:
     return files
 
 
-def _digest(content: dict[str, Any]) -> str:
+def _digest(content: Json) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
 
@@ -77,7 +76,7 @@ class Checkpoint:
         self.files: dict[str, Path] = {}  # of each tensor, by its name
         for file in _tensor_files(index["sha256"]):
             self.files |= dict.fromkeys(tensor_names(path / file), path / file)
-        self.content: dict[str, Any] = index["state"]
+        self.content: Json = index["state"]
         if index["format_version"] == 1:
             self.content = _from_format_1(self.content, list(self.files))
         self.is_in_warm_up = self.content["progress"].get("warm_up_losses") is not None
@@ -90,10 +89,10 @@ class Checkpoint:
         return [name.removeprefix(prefix) for name in self.files if name.startswith(prefix)]
 
 
-def _verified_index(path: Path) -> dict[str, Any]:
+def _verified_index(path: Path) -> Json:
     file = _INDEX
     try:
-        index: dict[str, Any] = json.loads((path / file).read_bytes())
+        index: Json = json.loads((path / file).read_bytes())
         run_file.check_format(index["format_version"], path)
         if index["sha256"]["state"] != _digest(index["state"]):
             raise OSError("its checksum is wrong")
@@ -111,7 +110,7 @@ def _verified_index(path: Path) -> dict[str, Any]:
     return index
 
 
-def _from_format_1(old: dict[str, Any], tensors: list[str]) -> dict[str, Any]:
+def _from_format_1(old: Json, tensors: list[str]) -> Json:
     """Its content was the progress and the batch. The optimizer's state was only in the tensors' names."""
     progress = dict(old)
     progress.setdefault("evaluated", True)  # those without the key were saved after evaluating
@@ -121,7 +120,7 @@ def _from_format_1(old: dict[str, Any], tensors: list[str]) -> dict[str, Any]:
         for name, value in latest.items():
             progress["unlogged"].setdefault(name, []).append(value)
 
-    state: dict[str, dict[str, Any]] = {}
+    state: dict[str, Json] = {}
     for name in tensors:
         key, _, parameter = name.partition(".")
         if key not in ("model", "reference", "batch"):

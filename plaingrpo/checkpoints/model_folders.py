@@ -1,6 +1,5 @@
 """Model folders from a run: final/ at its end, or the model in any of its checkpoints."""
 
-import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 import torch
 
-from plaingrpo import UserError
+from plaingrpo import AnyPath, Json, UserError, Values
 from plaingrpo.chat.chat import Chat, chat_for
 from plaingrpo.chat.source import read_source
 from plaingrpo.checkpoints.checkpoint import Checkpoint
@@ -99,12 +98,12 @@ def _digest(file: Path, name: str) -> int:
     return hash(read_tensor(file, name).double().numpy().tobytes())
 
 
-def load_checkpoint(path: str | os.PathLike[str], device: str | None = None) -> Loaded:
+def load_checkpoint(path: AnyPath, device: str | None = None) -> Loaded:
     """The model in a checkpoint, or in a run folder's newest one, as `load` would return it."""
     return open_checkpoint(path, {"device": device})
 
 
-def open_checkpoint(path: str | os.PathLike[str], changes: dict[str, Any]) -> Loaded:
+def open_checkpoint(path: AnyPath, changes: Values) -> Loaded:
     """The same, with `changes` to the run's options."""
     given = Path(path).expanduser().absolute()
     inside = disk.checkpoints(given)
@@ -119,7 +118,7 @@ def open_checkpoint(path: str | os.PathLike[str], changes: dict[str, Any]) -> Lo
     return Loaded(model, chat)
 
 
-def _starting_model(folder: Path, run: dict[str, Any], changes: dict[str, Any]) -> Loaded:
+def _starting_model(folder: Path, run: Json, changes: Values) -> Loaded:
     options: Any = {name: run.get(name) for name in (*_OF_THE_WEIGHTS, *_OF_THE_TEMPLATE, *_OF_THE_PROMPTS)}
     cfg = Config(**options | changes)
     # The files are checked under the run's own template, whatever the changes make of it afterwards.

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from plaingrpo import UserError
+from plaingrpo import Tensors, UserError
 from plaingrpo.checkpoints.checkpoint import Checkpoint
 from plaingrpo.checkpoints.values import pack, unpack
 from plaingrpo.ranks.ranks import Ranks
@@ -25,9 +25,7 @@ def parameter_names(optimizer: Optimizer, model: nn.Module) -> dict[Tensor, str]
     return names
 
 
-def pack_optimizer(
-    optimizer: Optimizer, names: dict[Tensor, str], tensors: dict[str, Tensor]
-) -> dict[str, Any]:
+def pack_optimizer(optimizer: Optimizer, names: dict[Tensor, str], tensors: Tensors) -> dict[str, Any]:
     """Its state as JSON. The tensors go into `tensors`, under names such as exp_avg.norm.weight."""
     state = {}
     for p, name in names.items():

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from plaingrpo import UserError
+from plaingrpo import Tensors, UserError
 from plaingrpo.checkpoints.checkpoint import Checkpoint
 from plaingrpo.checkpoints.tensor_files import raw_bytes
 from plaingrpo.checkpoints.values import pack, unpack
@@ -23,7 +23,7 @@ def own_state(policy: Any) -> dict[str, Any]:
     return {name: value for name, value in vars(policy).items() if name not in _OF_EVERY_POLICY}
 
 
-def pack_state(state: dict[str, Any], tensors: dict[str, Tensor]) -> list[Any]:
+def pack_state(state: dict[str, Any], tensors: Tensors) -> list[Any]:
     """The state's entries as JSON. What no checkpoint could give back as it is, is refused by name."""
     entries = []
     seen: set[int] = set()
@@ -89,7 +89,7 @@ def refuse_lost_state(policy: Any, loop: Any, variables: dict[str, str], ranks: 
 
 def _digest(state: dict[str, Any]) -> str:
     """Equal for equal states. Sharded tensors are meant to differ between ranks, and are left out."""
-    tensors: dict[str, Tensor] = {}
+    tensors: Tensors = {}
     digest = hashlib.sha256(json.dumps(pack_state(state, tensors)).encode())
     for tensor in tensors.values():
         if type(tensor.detach()) is Tensor:

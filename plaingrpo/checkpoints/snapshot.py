@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from plaingrpo import UserError
+from plaingrpo import Json, Tensors, UserError
 from plaingrpo.checkpoints.checkpoint import Checkpoint
 from plaingrpo.checkpoints.optimizer_state import pack_optimizer, parameter_names, restore_optimizer
 from plaingrpo.checkpoints.own_state import pack_state
@@ -40,7 +40,7 @@ class Training:
 
         # We save only the weights that the model's own files cannot give back.
         has_files = task.chat.source.folder is not None
-        self.weights: dict[str, Tensor] = {}
+        self.weights: Tensors = {}
         for name, p in model.named_parameters():
             if p.requires_grad or not has_files:
                 self.weights[f"model.{name}"] = p
@@ -51,9 +51,9 @@ class Training:
                     self.weights[f"reference.{name}"] = p
         self.weights |= {name: p for p, name in self.names.items() if p not in in_model}
 
-    def buffers(self) -> dict[str, Tensor]:
+    def buffers(self) -> Tensors:
         """As in a state_dict, those registered with persistent=False are left out."""
-        found: dict[str, Tensor] = {}
+        found: Tensors = {}
         for label, module in self._modules.items():
             buffers = dict(module.named_buffers())
             persistent = module.state_dict() if buffers else {}
@@ -88,7 +88,7 @@ class Snapshot:
     def __init__(
         self,
         training: Training,
-        progress: dict[str, Any],
+        progress: Json,
         state: dict[Any, Any] | None = None,
         batch: Batch | None = None,
     ) -> None:
@@ -97,7 +97,7 @@ class Snapshot:
         losses = progress["warm_up_losses"]
         self.name = f"checkpoint-{self.step}" if losses is None else f"checkpoint-warm-up-{len(losses)}"
         self._training = training
-        self._batch_tensors: dict[str, Tensor] = {}
+        self._batch_tensors: Tensors = {}
         own = training.buffers()
         self._content = {
             "progress": progress,
@@ -106,7 +106,7 @@ class Snapshot:
         }
         self.own_tensors = {name: x.detach().clone() for name, x in own.items()}
 
-    def contents(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    def contents(self) -> tuple[Json, Tensors]:
         """The JSON, and the tensors other than `own_tensors`."""
         training = self._training
         tensors = self._batch_tensors | training.weights
@@ -117,7 +117,7 @@ class Snapshot:
 # ---------------------------------------------------------------------------- a batch that is still in use
 
 
-def _pack_batch(batch: Batch, tensors: dict[str, Tensor]) -> dict[str, Any]:
+def _pack_batch(batch: Batch, tensors: Tensors) -> Json:
     lists = {}
     for name, column in vars(batch).items():
         if name == "extra":

@@ -4,13 +4,12 @@ import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from plaingrpo import UserError
+from plaingrpo import Json, UserError
 from plaingrpo.ranks.ranks import Ranks
 
 _ALIGNMENT = 8  # bytes; also the size of the number at the start of the file, which is the header's length
@@ -77,7 +76,7 @@ class TensorWriter:
         return checksum.hexdigest()
 
     def _header(self) -> bytes:
-        entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}  # transformers asks for it
+        entries: Json = {"__metadata__": {"format": "pt"}}  # transformers asks for it
         start = 0
         for name, tensor in self._tensors.items():
             check_storable(tensor)
@@ -95,11 +94,10 @@ class TensorWriter:
 
 def tensor_names(path: Path) -> list[str]:
     with safe_open(path, "pt") as file:
-        return list(file.keys())
+        return file.keys()
 
 
 def read_tensor(path: Path, name: str) -> Tensor:
     """The file is opened anew for each tensor, since what was read stays in memory while it is open."""
     with safe_open(path, "pt") as file:
-        tensor: Tensor = file.get_tensor(name)
-    return tensor.clone()
+        return file.get_tensor(name).clone()

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plaingrpo import UserError
+from plaingrpo import Tensors, UserError
 from plaingrpo.checkpoints.tensor_files import check_storable
 
 _CONTAINERS: dict[str, Callable[[Any], Any]] = {
@@ -22,7 +22,7 @@ _CONTAINERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def pack(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
+def pack(value: Any, name: str, tensors: Tensors) -> Any:
     """The value as JSON. Its tensors go into `tensors`, under names that begin with `name`."""
     kind = type(value)  # a subclass would come back as its base, so only these very types will do
     if kind in (NoneType, bool, int, float, str):

@@ -1,14 +1,13 @@
 """The parser of flags that all our commands share."""
 
 import argparse
-import difflib
 import re
 import sys
 from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
-from plaingrpo import UserError, console
+from plaingrpo import UserError, Values, console
 from plaingrpo.config import Config
 from plaingrpo.config.checking import from_text, unknown_option
 from plaingrpo.config.options import Option, declared
@@ -44,7 +43,7 @@ class Parser(argparse.ArgumentParser):
                     groups[option.topic] = self.add_argument_group(option.topic)
                 add_option(groups[option.topic], name, option)
 
-    def flags(self, argv: Sequence[str] | None = None, keep_unknown: bool = False) -> dict[str, Any]:
+    def flags(self, argv: Sequence[str] | None = None, keep_unknown: bool = False) -> Values:
         """The flags' values by name. A flag that was never added is refused, unless you keep those."""
         words = [_with_underscores(word) for word in (sys.argv[1:] if argv is None else argv)]
         unknown = self._add_unknown_flags(words) if keep_unknown else []
@@ -74,20 +73,17 @@ class Parser(argparse.ArgumentParser):
             return UserError(f"--{name} does not apply to this command: --help lists the options that do")
         if name:
             return unknown_option(name, self.config)
-        commands = difflib.get_close_matches(word, COMMANDS, n=1, cutoff=0.8)
-        hint = (
-            f"for that command, start with `plaingrpo {commands[0]}`"
-            if commands
-            else "--help lists the options"
+        return UserError(
+            f"{console.excerpt(repr(word))} belongs to no flag: --help lists the options, and the commands "
+            f"of plaingrpo ({', '.join(COMMANDS)}), which come first"
         )
-        return UserError(f"{console.excerpt(repr(word))} belongs to no flag: {hint}")
 
 
 def add_option(group: Any, name: str, option: Option) -> None:
     text = option.help
     if option.default is not None:
         text += f" (default: {str(option.default).lower()})"
-    shape: dict[str, Any] = {}
+    shape: Values = {}
     if option.is_list:
         shape = {"nargs": "+", "action": "extend"}
     elif option.kind is bool:

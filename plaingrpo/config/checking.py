@@ -6,10 +6,10 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from plaingrpo import UserError
+from plaingrpo import UserError, Values
 from plaingrpo.config import trl
 from plaingrpo.config.fields import Fields
-from plaingrpo.config.options import Limit, Option, Values, declared
+from plaingrpo.config.options import Limit, Option, declared
 from plaingrpo.config.reading import check_json, parse_json
 from plaingrpo.console import excerpt
 

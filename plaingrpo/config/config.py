@@ -49,8 +49,8 @@ class Config(Fields):
         """The share of the learning rate at which cosine_with_min_lr ends."""
         kwargs = self.lr_scheduler_kwargs or {}
         if "min_lr" in kwargs:
-            return float(kwargs["min_lr"] / (self.learning_rate or 1))
-        return float(kwargs.get("min_lr_rate", 0))
+            return kwargs["min_lr"] / (self.learning_rate or 1)
+        return kwargs.get("min_lr_rate", 0)
 
     def for_ranks(self, ranks: int) -> Self:
         """The options for a run on this many training ranks. Mistakes are found here, before any download."""

@@ -5,12 +5,12 @@ import shlex
 from pathlib import Path
 from typing import Any, TypeVar
 
-from plaingrpo import UserError
+from plaingrpo import UserError, Values
 from plaingrpo.config import trl
 from plaingrpo.config.checking import from_text
 from plaingrpo.config.config import Config
 from plaingrpo.config.layers import resolve
-from plaingrpo.config.options import Option, Values, as_flags, declared
+from plaingrpo.config.options import Option, as_flags, declared
 from plaingrpo.config.reading import read_config
 from plaingrpo.console import excerpt, warn
 

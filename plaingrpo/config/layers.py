@@ -16,12 +16,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from plaingrpo import UserError
+from plaingrpo import UserError, Values
 from plaingrpo.config.checking import checked
 from plaingrpo.config.fields import OBJECTIVE
-from plaingrpo.config.options import Values, as_flags, declared, defaults
+from plaingrpo.config.options import declared, defaults
 from plaingrpo.config.presets import PRESETS
-from plaingrpo.console import excerpt, warn
 from plaingrpo.run_folder import run_file
 
 # The rest of a run's config.json.
@@ -50,7 +49,7 @@ _DATA = ("task", "train_file", "eval_file", "sft_file", "resume")
 
 
 def resolve(
-    config: type,
+    config: Any,
     flags: Values,
     *,
     file: Values | None = None,
@@ -60,35 +59,30 @@ def resolve(
 ) -> Values:
     """The value of every option. Only `resume` reads the disk. `default_task` applies if no data is named."""
     default = defaults(config)
-    displaced: dict[str, tuple[Any, str]] = {}  # an option's lost value, and the option that displaced it
-
-    def over(lower: Values, upper: Values, beaten: dict[str, str]) -> Values:
-        for name, by in beaten.items():
-            if name in lower and name not in upper:
-                displaced.setdefault(name, (lower[name], by))
-        return {name: value for name, value in lower.items() if name not in beaten} | upper
-
     # From the top down, since the upper layers say which run, task and preset lie under them.
     file = file or {}
-    chosen = over(file, flags, _beaten(config, named_by(config, file) | file, flags))
+    chosen = _without(file, _beaten(config, named_by(config, file) | file, flags)) | flags
     chosen = checked(config, chosen, known_faults)
 
     is_open = chosen.keys() != default.keys()  # a copy of a resumed Config has nothing left to read
     stored = (
         _resumed_options(config, chosen) if chosen.get("resume") and is_open else _stored_options(config, run)
     )
-    chosen = over(stored, chosen, _beaten(config, _set_in(config, stored), chosen))
+    chosen = _without(stored, _beaten(config, _set_in(config, stored), chosen)) | chosen
 
     if default_task and not _names_data(default | chosen):
         chosen["task"] = default_task
     named = named_by(config, default | chosen)
-    beaten = _beaten(config, named, chosen) | _beaten_in_task(config, default | chosen, chosen)
-    values = default | over(named, chosen, beaten)
+    beaten = _beaten(config, named, chosen)
+    recipe = config.recipes.get((default | chosen)["task"], {})
+    for name, others in _OF_A_TASKS_DATA.items():
+        if chosen.get(name) not in (None, recipe.get(name)):
+            beaten += others
+    return default | _without(named, beaten) | chosen
 
-    for name, (value, by) in displaced.items():
-        if value != values[name]:
-            warn(f"{excerpt(as_flags({by: values[by]}))} displaces {excerpt(as_flags({name: value}))}")
-    return values
+
+def _without(values: Values, names: list[str]) -> Values:
+    return {name: value for name, value in values.items() if name not in names}
 
 
 def named_by(config: Any, options: Values) -> Values:
@@ -98,27 +92,18 @@ def named_by(config: Any, options: Values) -> Values:
     return recipe | preset | {"like": options.get("like")}
 
 
-def _beaten(config: type, lower: Values, upper: Values) -> dict[str, str]:
-    """The options that `upper` displaces from `lower`, each with the one that does it."""
-    beaten: dict[str, str] = {}
+def _beaten(config: type, lower: Values, upper: Values) -> list[str]:
+    """The options that `upper` displaces from `lower`."""
+    beaten = []
     for name, value in upper.items():
         if value == lower.get(name):
             continue
         if name == "like":
-            beaten |= {other: name for other, option in declared(config).items() if option.topic == OBJECTIVE}
+            beaten += [other for other, option in declared(config).items() if option.topic == OBJECTIVE]
         elif name in _DETAILS:
-            beaten[_DETAILS[name]] = name
+            beaten.append(_DETAILS[name])
         elif name in _ALTERNATIVES and value:
-            beaten[_ALTERNATIVES[name]] = name
-    return beaten
-
-
-def _beaten_in_task(config: Any, values: Values, chosen: Values) -> dict[str, str]:
-    recipe = config.recipes.get(values["task"], {})
-    beaten: dict[str, str] = {}
-    for name, others in _OF_A_TASKS_DATA.items():
-        if chosen.get(name) not in (None, recipe.get(name)):
-            beaten |= dict.fromkeys(others, name)
+            beaten.append(_ALTERNATIVES[name])
     return beaten
 
 
@@ -137,8 +122,7 @@ def _stored_options(config: type, run: Values | None) -> Values:
     inputs = run.get("inputs", {})
     if not isinstance(derived, list) or not isinstance(inputs, dict):
         raise UserError("that config has a format_version, but no run wrote it. A recipe has none")
-    left_out = [*NOT_OPTIONS, *derived, "output_dir", "resume"]
-    options = {name: value for name, value in run.items() if name not in left_out}
+    options = _without(run, [*NOT_OPTIONS, *derived, "output_dir", "resume"])
     added = sorted(options.keys() - declared(config).keys())
     if added and inputs.get("program"):
         raise UserError(f"that run has the added option --{added[0]}: use the program that started it")
@@ -148,8 +132,8 @@ def _stored_options(config: type, run: Values | None) -> Values:
 
 def _set_in(config: type, stored: Values) -> Values:
     """A run stores its defaults too. To give `num_train_epochs` at its default is no repeat, but a choice."""
-    unset = {name for name in _ALTERNATIVES if stored.get(name) == declared(config)[name].default}
-    return {name: value for name, value in stored.items() if name not in unset}
+    unset = [name for name in _ALTERNATIVES if stored.get(name) == declared(config)[name].default]
+    return _without(stored, unset)
 
 
 def _resumed_options(config: type, chosen: Values) -> Values:

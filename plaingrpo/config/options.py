@@ -7,10 +7,9 @@ from functools import cache
 from types import NoneType
 from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
-from plaingrpo import UserError
+from plaingrpo import UserError, Values
 
 Limit = tuple[str, Callable[[Any], object]]  # in words, and as a test
-Values = dict[str, Any]  # options by name
 
 
 class Option(NamedTuple):

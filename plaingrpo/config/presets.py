@@ -1,6 +1,6 @@
 """Named sets of options: other trainers' objectives, for --like."""
 
-from plaingrpo.config.options import Values
+from plaingrpo import Values
 
 _PLAIN_KL: Values = {"use_bias_correction_kl": False}
 _CAPPED_KL: Values = {**_PLAIN_KL, "kl_cap": 10.0}

@@ -1,11 +1,10 @@
 """How the small Config of grpo.py, or of a copy, joins the Config that has every option."""
 
-import os
 from dataclasses import MISSING, fields, make_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from plaingrpo import UserError
+from plaingrpo import AnyPath, UserError
 from plaingrpo.config import config
 from plaingrpo.program import SHIPPED, Program, open_program
 from plaingrpo.tasks.built_in import recipes_of
@@ -41,8 +40,7 @@ if not TYPE_CHECKING:  # the grpo.py of a clone may be edited too
     Config = _joined(Config, SHIPPED)
 
 
-def config_of(file: str | os.PathLike[str]) -> type[Config]:
+def config_of(file: AnyPath) -> type[Config]:
     """The Config of an edited copy of grpo.py. `train` and the others then run that copy's code."""
     program = open_program(Path(file).expanduser())
-    config: type[Config] = Config if program is SHIPPED else _joined(Config, program)
-    return config
+    return Config if program is SHIPPED else _joined(Config, program)

@@ -3,18 +3,16 @@
 import io
 import json
 import re
-from collections import Counter
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from plaingrpo import UserError
-from plaingrpo.config.options import Values
+from plaingrpo import UserError, Values
 from plaingrpo.console import excerpt
 from plaingrpo.run_folder import run_file
+from plaingrpo.run_folder.json_values import as_dict, decoded
 
 _MOST_LEVELS = 32
 _MOST_VALUES = 100_000
@@ -50,32 +48,18 @@ def _read_text(path: Path, most_bytes: int) -> str:
         raw = file.read(most_bytes + 1)
     if len(raw) > most_bytes:
         raise UserError(f"it is larger than {most_bytes:,} bytes")
-    try:
-        return raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise UserError(f"line {line} is not in UTF-8. Save the file in that encoding") from error
+    return decoded(raw)
 
 
 def parse_json(text: str) -> Any:
     """As json.loads, but within the limits, and a key may stand only once."""
 
-    def mapping(pairs: list[tuple[str, Any]]) -> Values:
-        _refuse_repeats(key for key, _ in pairs)
-        return dict(pairs)
-
     try:
-        content = json.loads(text, object_pairs_hook=mapping)
+        content = json.loads(text, object_pairs_hook=as_dict)
     except RecursionError:
         raise UserError(_TOO_DEEP) from None
     _check_size(content)
     return content
-
-
-def _refuse_repeats(keys: Iterable[str]) -> None:
-    for key, times in Counter(keys).items():
-        if times > 1:
-            raise UserError(f"{excerpt(key)} stands twice")
 
 
 # ---------------------------------------------------------------------------- YAML
@@ -86,7 +70,7 @@ class _Yaml(yaml.SafeLoader):
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
-        _refuse_repeats(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+        as_dict([(key.value, x) for key, x in node.value if isinstance(key, yaml.ScalarNode)])  # no repeats
         return node
 
     def construct_number(self, node: yaml.ScalarNode) -> Any:

@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from plaingrpo import Values
 from plaingrpo.config.fields import RUN_FOLDER, Fields
 from plaingrpo.config.layers import NOT_OPTIONS
-from plaingrpo.config.options import Values, declared, defaults
+from plaingrpo.config.options import declared, defaults
 from plaingrpo.run_folder import scripts
 
 # Options, and their entries among a run's `inputs`.

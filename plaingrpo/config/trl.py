@@ -2,9 +2,10 @@
 
 from typing import Any, NamedTuple
 
+from plaingrpo import Values
 from plaingrpo.config import trl_rules as rules
 from plaingrpo.config.fields import Fields
-from plaingrpo.config.options import Option, Values
+from plaingrpo.config.options import Option
 from plaingrpo.config.reading import parse_json
 from plaingrpo.config.trl_rules import Rule, accept, only, renamed
 from plaingrpo.console import excerpt, warn

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from plaingrpo.config.options import Values
+from plaingrpo import Values
 from plaingrpo.config.reading import read_config
 from plaingrpo.run_folder import disk
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from plaingrpo import Json, Tensors
 from plaingrpo.chat.chat import Chat
 from plaingrpo.chat.images import Picture
 from plaingrpo.chat.messages import Prompt
@@ -50,11 +51,11 @@ class Data:
     problems: list[Problem] = field(default_factory=list)
     columns: list[str] = field(default_factory=list)
     origins: list[str] = field(default_factory=list)  # lasting names of its files; none for rows in memory
-    reading: dict[str, Any] = field(default_factory=dict)  # how the run read its files, for config.json
+    reading: Json = field(default_factory=dict)  # how the run read its files, for config.json
     is_held_out: bool = True  # False for evaluation rows that the user gave as training rows too
     groups: list[list[Rollout]] = field(default_factory=list)  # in a replay, the one recorded for each row
     epoch_size: int = 0  # of the run that a replay comes from, if its file says
-    _pixels: dict[int, dict[str, Tensor]] = field(default_factory=dict, init=False)
+    _pixels: dict[int, Tensors] = field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
         return len(self.problems)
@@ -66,10 +67,6 @@ class Data:
         return iter(self.problems)
 
     @cached_property
-    def answers(self) -> list[Any]:
-        return [problem.answer for problem in self]
-
-    @cached_property
     def rows(self) -> list[Row]:
         return [problem.row for problem in self]
 
@@ -77,7 +74,7 @@ class Data:
     def has_chats(self) -> bool:
         return any(isinstance(problem.prompt, list) for problem in self)
 
-    def pixels(self, row: int) -> dict[str, Tensor]:
+    def pixels(self, row: int) -> Tensors:
         """A row's pixel values and grid. Its whole group gets these very tensors, up to the update."""
         if not self[row].pictures:
             return _NO_IMAGES

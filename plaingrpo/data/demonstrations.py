@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any, NamedTuple
 
-from plaingrpo import UserError
+from plaingrpo import Json, UserError
 from plaingrpo.chat.cells import fold, unpacked
 from plaingrpo.chat.chat import Chat
 from plaingrpo.chat.images import Picture
@@ -66,7 +66,7 @@ class Demonstrations:
     def __len__(self) -> int:
         return self.steps
 
-    def __iter__(self) -> Iterator[list[dict[str, Any]]]:
+    def __iter__(self) -> Iterator[list[Json]]:
         rng = random.Random(self.seed)
         waiting: list[_Demonstration] = []
         for _ in range(self.steps):

@@ -5,7 +5,6 @@ import gzip
 import json
 import re
 import zlib
-from collections import Counter
 from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
@@ -15,6 +14,7 @@ from plaingrpo import UserError
 from plaingrpo.chat.cells import fold
 from plaingrpo.console import excerpt, say
 from plaingrpo.data.rows import TOO_DEEP, Row, errors_at, leaves
+from plaingrpo.run_folder.json_values import as_dict, decoded
 
 _Rows = Iterator[tuple[int, Row]]
 
@@ -70,27 +70,11 @@ def _text(path: Path) -> str:
     raw = path.read_bytes()
     if raw.startswith(_GZIP):
         raw = gzip.decompress(raw)
-    try:
-        text = raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError as error:
-        line = len(raw[: error.start + 1].splitlines())
-        raise UserError(
-            f"line {line}: this is not UTF-8, and its bytes do not say which code page it is. Save the file "
-            'as UTF-8; Excel calls that "CSV UTF-8".'
-        ) from error
-    text = re.sub(r"\r\n?", "\n", text)
+    text = re.sub(r"\r\n?", "\n", decoded(raw))
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise UserError(f"line {line}: a NUL character, so the file is damaged, or is not text")
     return text
-
-
-def _as_row(pairs: list[tuple[str, Any]]) -> Row:
-    row = dict(pairs)
-    if len(row) < len(pairs):
-        [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
-        raise UserError(f"the name {excerpt(repr(name))} appears twice")
-    return row
 
 
 def _refuse_typed_latex(text: str) -> None:
@@ -108,7 +92,7 @@ def _json_rows(text: str) -> _Rows:
     if text.lstrip().startswith("[") and text.rstrip().endswith("]"):
         text = text.rstrip().removesuffix("]").replace("[", " ", 1)
 
-    decoder = json.JSONDecoder(object_pairs_hook=_as_row, parse_constant=lambda _: None)  # NaN is missing
+    decoder = json.JSONDecoder(object_pairs_hook=as_dict, parse_constant=lambda _: None)  # NaN is missing
     line = 1
     start = 0
     found = _NEXT_ROW.search(text)
@@ -155,7 +139,7 @@ def _csv_rows(text: str, delimiters: str, expected: Collection[str]) -> _Rows:
                     f"the header has {len(names)} columns, and this row {len(cells)}: "
                     f"{excerpt(repr(cells))}. Put a cell with {delimiter!r} or a line break in double quotes."
                 )
-            row = _as_row(list(zip(names, cells, strict=False)))
+            row = as_dict(list(zip(names, cells, strict=False)))
             if delimiter == ";":  # spreadsheets use it where the comma is the decimal mark
                 _refuse_unclear_commas(row, expected)
         yield line, row

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from plaingrpo import UserError
+from plaingrpo import Json, UserError
 from plaingrpo.chat.chat import Chat
 from plaingrpo.chat.cutting import cut
 from plaingrpo.chat.images import Picture
@@ -32,8 +32,8 @@ class Loader:
     chat: Chat
     start: Path = field(default_factory=Path.cwd)  # where relative paths begin; a reward may change directory
     reading: int = READING
-    stored: dict[str, Any] = field(default_factory=dict)  # a resumed run's inputs, from its config.json
-    columns: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # under train, eval or sft
+    stored: Json = field(default_factory=dict)  # a resumed run's inputs, from its config.json
+    columns: dict[str, list[Json]] = field(default_factory=dict)  # under train, eval or sft
     loaded: list[tuple[Data, RowReader]] = field(default_factory=list)
     omissions: Omissions = field(default_factory=Omissions)
 
@@ -132,12 +132,12 @@ def _describe(data: Data, columns: Columns) -> None:
     pictures = sum(len(problem.pictures) for problem in data)
     if pictures:
         size += f", {count(pictures, 'image')}"
-    unanswered = data.answers.count(None)
+    unanswered = [problem.number for problem in data if problem.answer is None]
     answer = f"answer from {columns.answer or 'the last assistant turn'}"
-    if unanswered == len(data):
+    if len(unanswered) == len(data):
         answer = "no answer"
     elif unanswered:
-        answer += f" (none in {count(unanswered, 'row')}, such as row {data.answers.index(None) + 1})"
+        answer += f" (none in {count(len(unanswered), 'row')}, such as row {unanswered[0]})"
     prompt = columns.prompt or "--prompt_template"
     say(f"{data.name}: {size}; prompt from {prompt}, {answer}. The first prompt:")
     say("  " + excerpt(data.chat.decode(data[0].ids, special=True), SHOWN))

@@ -9,9 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from plaingrpo import UserError
+from plaingrpo import Json, UserError
 from plaingrpo.config import Config
 from plaingrpo.data.columns import PROMPTS, Columns, choose_columns
 from plaingrpo.data.data import Data
@@ -37,7 +36,7 @@ def columns_under(reading: int, rows: list[Row], cfg: Config, answers: list[str]
     return replace(columns, system=None, history=None, variables=None) if reading == 2 else columns
 
 
-def check_digests(stored: dict[str, Any], train: Data, held: list[Data], sft_digest: str | None) -> None:
+def check_digests(stored: Json, train: Data, held: list[Data], sft_digest: str | None) -> None:
     """`stored` holds the run's inputs, from its config.json."""
     digests = {
         "train_data": train.fingerprint(),

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 import yaml
 
-from plaingrpo import UserError
+from plaingrpo import Json, UserError
 from plaingrpo.config.options import as_list
 from plaingrpo.console import excerpt
 from plaingrpo.data.files import suffix_of
@@ -144,10 +144,10 @@ def _files_named_after(name: str, folder: Path, split: str) -> list[Path]:
         words = _splits_in(shard, folder) or ["train"]
         by_split.setdefault(_SAME_SPLIT.get(words[0], words[0]), []).append(shard)
     split = split if split in by_split else _SAME_SPLIT.get(split, split)
-    return list(_pick(name, "split", by_split, split)) if by_split else []
+    return _pick(name, "split", by_split, split) if by_split else []
 
 
-def _configs_in_card(name: str, card: Path) -> dict[str, Any]:
+def _configs_in_card(name: str, card: Path) -> Json:
     head = _CARD_HEAD.match(card.read_bytes()) if card.exists() else None
     if not head:
         return {}
@@ -160,7 +160,7 @@ def _configs_in_card(name: str, card: Path) -> dict[str, Any]:
         ) from error
 
 
-def _pick(name: str, kind: str, choices: dict[str, Any], key: str) -> Any:
+def _pick(name: str, kind: str, choices: Json, key: str) -> Any:
     if key not in choices:
         fault = f"has no {kind} {key!r}" if key else f"needs a {kind} (--dataset_{kind})"
         listing = excerpt(", ".join(map(str, choices)), 300)

@@ -6,7 +6,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from plaingrpo import UserError
+from plaingrpo import Json, UserError
 from plaingrpo.chat.chat import Chat
 from plaingrpo.chat.messages import Messages
 from plaingrpo.chat.tool_calls import as_message
@@ -18,7 +18,7 @@ from plaingrpo.data.files import read_rows
 from plaingrpo.data.held_out import HeldOut
 from plaingrpo.data.loader import Loader
 from plaingrpo.data.rows import LARGEST, Row
-from plaingrpo.run_folder.log_files import later_turns
+from plaingrpo.run_folder.log_files import turns_of
 
 
 class Replay(Data):
@@ -63,7 +63,7 @@ def read_replay(path: Path, loader: Loader, held_out: HeldOut) -> Replay:
             group = _group(line, len(replay), chat, loader.cfg)
             pictures = chat.pictures(line.get("images", []), path.parent)
             replay.epoch_size = int(line.get("epoch_size", replay.epoch_size))
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, LookupError, TypeError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise UserError(f"{path}, line {number}: this is not a group to replay: {cause}") from error
         ids = line["prompt_ids"]
@@ -96,34 +96,26 @@ def _asked(ids: list[int], chat: Chat) -> list[str]:
 
 def _group(line: Row, row: int, chat: Chat, cfg: Config) -> list[Rollout]:
     G = cfg.num_generations
-    lists = {name: line[name] for name in ("completion_ids", "rewards")}
-    lists |= {name: line.get(name) or [None] * G for name in ("logps", "finish_reasons", "later_turns")}
-    lists["scores"] = line["scores"] if weighs_again(cfg) else [{}] * G
-    for name, entries in lists.items():
-        if len(entries) != G:
-            raise UserError(f"{name} has {len(entries)} entries, but --num_generations is {G}")
-
+    for name in ("completion_ids", "rewards", "logps", "finish_reasons", "later_turns", "scores"):
+        if line.get(name) and len(line[name]) != G:
+            raise UserError(f"{name} has {len(line[name])} entries, but --num_generations is {G}")
     group = []
     for n in range(G):
-        scores = {name: _reward(score) for name, score in dict(lists["scores"][n]).items()}
-        if weighs_again(cfg) and not 0 < len(scores) == len(cfg.reward_weights or lists["scores"][0]):
-            raise UserError("scores must hold a value for each reward function and each reward weight")
-        first = {
-            "prompt_ids": line["prompt_ids"],
-            "ids": lists["completion_ids"][n],
-            "logps": lists["logps"][n],
-            "finish_reason": lists["finish_reasons"][n],
-        }
-        turns = [_turn(first, chat, cfg)]
-        for later in later_turns(line, n):
-            turns[-1].replies = [{"role": "user", "content": later.get("message", "")}]
-            turns.append(_turn(later, chat, cfg))
-        group.append(Rollout(row, n, turns, scores, _reward(lists["rewards"][n])))
+        scores = {}
+        if weighs_again(cfg):
+            scores = {name: _reward(score) for name, score in dict(line["scores"][n]).items()}
+            if not 0 < len(scores) == len(cfg.reward_weights or line["scores"][0]):
+                raise UserError("scores must hold a value for each reward function and each reward weight")
+        stored = turns_of(line, n)
+        turns = [_turn(turn, chat, cfg) for turn in stored]
+        for turn, later in zip(turns, stored[1:], strict=False):
+            turn.replies = [{"role": "user", "content": later.get("message", "")}]
+        group.append(Rollout(row, n, turns, scores, _reward(line["rewards"][n])))
     return group
 
 
-def _turn(turn: dict[str, Any], chat: Chat, cfg: Config) -> Completion:
-    ids = _ids(turn["ids"], "each list in completion_ids", chat)
+def _turn(turn: Json, chat: Chat, cfg: Config) -> Completion:
+    ids = _ids(turn.get("ids"), "each list in completion_ids", chat)
     logps = turn.get("logps")
     if logps and (len(logps) != len(ids) or any(type(logp) not in (int, float) for logp in logps)):
         raise UserError("logps must hold a number for each token of the completion")

@@ -3,7 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
-from plaingrpo import UserError
+from plaingrpo import Json, UserError
 from plaingrpo.chat.cells import fold, list_in, unpacked, without_nulls
 from plaingrpo.chat.messages import Message, Messages, Prompt, clean_messages, place_images, text_of
 from plaingrpo.chat.template import Schemas, Template
@@ -166,7 +166,7 @@ class RowReader:
         return template.with_variables(variables) if variables else template
 
 
-def _schema(given: Any) -> dict[str, Any]:
+def _schema(given: Any) -> Json:
     """A tool in the form that --tools gives the template: {"type": "function", "function": {"name": ...}}."""
     tool = unpacked(given)
     function = unpacked(tool.get("function") or tool) if isinstance(tool, dict) else None
@@ -180,7 +180,7 @@ def _schema(given: Any) -> dict[str, Any]:
     return {"type": "function", "function": {key: x for key, x in function.items() if key != "type"}}
 
 
-def _without_foreign_nulls(call: dict[str, Any], tools: Schemas) -> dict[str, Any]:
+def _without_foreign_nulls(call: Json, tools: Schemas) -> Json:
     """A file that was once Parquet gives each call the arguments of all the other tools, as nulls."""
     arguments = call["arguments"]
     for tool in tools:

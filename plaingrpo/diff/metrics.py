@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from plaingrpo import Json
 from plaingrpo.console import excerpt
 from plaingrpo.diff.gap import Gap, relative, size_of
 
@@ -29,7 +30,7 @@ def number(value: Any, name: str) -> float:
         raise ValueError(f"{name} must be a number, not {excerpt(repr(value))}") from None
 
 
-def compared_metrics(row: dict[str, Any]) -> dict[str, float]:
+def compared_metrics(row: Json) -> dict[str, float]:
     metrics = {name: number(row[name], name) for name in METRICS if name in row}
     if _LENGTH in metrics and "turns" in row:
         metrics[_EPISODE_LENGTH] = metrics[_LENGTH] * number(row["turns"], "turns")

@@ -7,9 +7,10 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+from plaingrpo import Json
 from plaingrpo.diff.gap import Gap, relative, size_of
 from plaingrpo.diff.metrics import number
-from plaingrpo.run_folder.log_files import later_turns
+from plaingrpo.run_folder.log_files import turns_of
 
 # An update's rollouts: under each key of rollouts.jsonl, a list for each place, such as "group 2".
 Sampled = dict[str, dict[str, list[Any]]]
@@ -25,7 +26,7 @@ _TINY = 1e-6  # rewards or advantages below this are 0 but for rounding
 _FLIP_SHARE = 0.25  # of the partings that other random numbers would cause; rounding causes far fewer
 
 
-def read_groups(groups: Iterable[dict[str, Any]]) -> Sampled:
+def read_groups(groups: Iterable[Json]) -> Sampled:
     """Raises a ValueError, LookupError or TypeError if a group has another form."""
     sampled: Sampled = defaultdict(dict)
     for index, group in enumerate(groups):
@@ -37,23 +38,21 @@ def read_groups(groups: Iterable[dict[str, Any]]) -> Sampled:
         for key in ("rewards", "advantages"):
             if group.get(key):
                 sampled[key][place] = [number(x, f"each of the {key}") for x in _list(group[key])]
-        for n, ids in enumerate(group.get("completion_ids") or ()):
-            completion = f"{place}, completion {n}"
-            _add_turn(sampled, completion, ids, group.get("logps") and group["logps"][n])
-            if group.get("later_turns"):
-                for turn_number, turn in enumerate(later_turns(group, n), 2):
-                    later = f"{completion}, turn {turn_number}"
-                    sampled["completion_ids"][_prompt_of(later)] = _ids(turn["prompt_ids"])
-                    _add_turn(sampled, later, turn["ids"], turn.get("logps"))
+        for n in range(len(group.get("completion_ids") or ())):
+            for t, turn in enumerate(turns_of(group, n), 1):
+                _add_turn(sampled, f"{place}, completion {n}", t, turn)
     return sampled
 
 
-def _add_turn(sampled: Sampled, place: str, ids: Any, logps: Any) -> None:
-    sampled["completion_ids"][place] = _ids(ids)
-    if logps:
-        if len(logps) != len(ids):
+def _add_turn(sampled: Sampled, place: str, turn_number: int, turn: Json) -> None:
+    if turn_number > 1:
+        place += f", turn {turn_number}"
+        sampled["completion_ids"][_prompt_of(place)] = _ids(turn["prompt_ids"])
+    sampled["completion_ids"][place] = _ids(turn["ids"])
+    if turn.get("logps"):
+        if len(turn["logps"]) != len(turn["ids"]):
             raise ValueError("logps must hold a number for each token of the completion")
-        sampled["logps"][place] = [number(logp, "a log-prob") for logp in logps]
+        sampled["logps"][place] = [number(logp, "a log-prob") for logp in turn["logps"]]
 
 
 def _prompt_of(place: str) -> str:
@@ -70,7 +69,7 @@ def _list(value: Any) -> list[Any]:
 def _ids(value: Any) -> list[int]:
     if any(type(token) is not int for token in _list(value)):
         raise ValueError("token ids must be whole numbers")
-    return list(value)
+    return value
 
 
 def rollout_gaps(first: Sampled, second: Sampled) -> Iterator[Gap]:

@@ -5,11 +5,10 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 
-from plaingrpo import UserError
+from plaingrpo import Json, UserError
 from plaingrpo.checkpoints.model_folders import newest_state
 from plaingrpo.config.reading import read_config
 from plaingrpo.config.settings import NOT_IN_A_REPLAY, settings_of
@@ -19,7 +18,6 @@ from plaingrpo.diff.rollouts import Sampled, read_groups
 from plaingrpo.diff.weights import Weights, weights_in
 from plaingrpo.run_folder import disk, log_files, run_file
 
-_Row = dict[str, Any]
 _OUR_LINE = re.compile(rb'\{"step": \d+, "mode": "')
 
 
@@ -31,12 +29,12 @@ class Run:
             raise UserError(f"{folder} is no run folder: name a folder that holds a metrics.jsonl")
         self.folder = folder
         self.is_ours = _is_ours(folder)
-        self.config: _Row = {}
+        self.config: Json = {}
         self.records: Records = {}
         self.other_metrics: set[str] = set()
         numbered = {path.name.removeprefix("checkpoint-"): path for path in disk.checkpoints(folder)}
         self.checkpoints = {int(n): path for n, path in numbered.items() if n.isdigit()}  # not the warm-up's
-        self._groups: dict[int, list[_Row]] = {}  # another trainer's, under the number of updates done
+        self._groups: dict[int, list[Json]] = {}  # another trainer's, under the number of updates done
         if self.is_ours:
             self._read_ours()
         else:
@@ -119,7 +117,7 @@ class Run:
                 return weights_in(folder, folder / "adapter")
         return {}
 
-    def settings(self) -> _Row:
+    def settings(self) -> Json:
         """What it was started with."""
         if not self.is_ours:
             return settings_of(self.config, None)
@@ -144,7 +142,7 @@ def _is_ours(folder: Path) -> bool:
     return True
 
 
-def _rows(path: Path) -> Iterator[tuple[str, _Row]]:
+def _rows(path: Path) -> Iterator[tuple[str, Json]]:
     """Each row of another trainer's log, after its place in words."""
     if path.exists():
         for line, row in read_rows(path, ()):
@@ -161,14 +159,14 @@ def _errors_at(place: str) -> Iterator[None]:
         raise UserError(f"{place}: {error}.") from error
 
 
-def _step(row: _Row) -> int:
+def _step(row: Json) -> int:
     step = number(row["step"], "step")
     if not step.is_integer() or step < 0:
         raise ValueError(f"step must be a whole number from 0 up, not {step}")
     return int(step)
 
 
-def _is_training(row: _Row) -> bool:
+def _is_training(row: Json) -> bool:
     if row.get("mode") not in (None, "train", "eval"):
         raise ValueError('mode must be "train" or "eval"')
     # A log that was saved as a table has a null loss in the row of each evaluation. That is no NaN.

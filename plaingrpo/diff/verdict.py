@@ -4,7 +4,7 @@ import json
 import math
 from typing import Any
 
-from plaingrpo import UserError
+from plaingrpo import Json, UserError
 from plaingrpo.config.settings import differing_settings
 from plaingrpo.console import count, excerpt
 from plaingrpo.diff.comparison import Comparison, Difference
@@ -24,27 +24,20 @@ _NEEDS = {
     "weights": "safetensors in final/ or checkpoint-N/",
 }
 _OPTIMIZER = "the optimizer: its betas, epsilon, bias correction and weight decay, or the gradient's clipping"
-_CARRIED_OVER = "what else an update hands on: a gradient that is not cleared, π_old, or the reference"
+_CARRIED_OVER = "the objective, and at a gradient that is not cleared, π_old, or the reference"
 
 
 def compare(first: Run, second: Run, tolerance: float | None) -> Comparison:
     """Runs agree only if something that training computed was compared, up to their last update."""
     comparison = Comparison(first, second, Tolerance(coarsest_precision(first, second), tolerance))
-    last = comparison.updates
-    if not (
-        comparison.difference or _has_trained(comparison, last) or last in comparison.compared["weights"]
-    ):
+    trained = [comparison.compared[stage] for stage in ("loss", "gradient norm", "weights")]
+    if not comparison.difference and not any(comparison.updates in steps for steps in trained):
         cause = (
             f"{first} and {second} have too little in common: at the last step, both need a loss, "
             "a grad_norm or weights. Not compared:"
         )
         raise UserError("\n  ".join([cause, *_not_compared(comparison)]))
     return comparison
-
-
-def _has_trained(comparison: Comparison, step: int) -> bool:
-    """Whether an update's loss or gradient norm was compared. Before the first difference, they agreed."""
-    return step in comparison.compared["loss"] | comparison.compared["gradient norm"]
 
 
 def _not_compared(comparison: Comparison) -> list[str]:
@@ -93,33 +86,29 @@ def _agree_in_float32(comparison: Comparison) -> bool:
 
 
 def _causes(comparison: Comparison, difference: Difference) -> list[str]:
-    step = difference.step
-    stage = difference.gap.stage
-    causes = []
+    step, _, gap, _ = difference
+    if gap.stage == "weights":
+        return [f"Where an update agrees up to its weights, that points at {_OPTIMIZER}."]
+    if gap.drifts and step > 1:
+        return [f"That points at {_OPTIMIZER}.", f"If the weights agree until then, look at {_CARRIED_OVER}."]
     sampled = [run for run in comparison.runs if step in run.sampling_updates]
-    if sampled and stage in ("prompts", "samples") and step <= comparison.updates:
-        causes.append(
-            "Runs that sample other tokens part for good. To compare the rest, train one on the other's "
-            f"samples, with --replay {sampled[0]}/rollouts.jsonl."
-        )
-    is_a_token = stage == "samples" and not difference.gap.drifts
-    if is_a_token and len(sampled) == 2 and look_flipped(*(run.sampled(step) for run in sampled)):
-        flip = "It looks as if rounding flipped a sampled token: most completions and the log-probs agree."
-        return [flip, *causes]
-
-    if stage == "weights" and _has_trained(comparison, step):
-        causes.append(f"Update {step} agrees up to its weights. That points at {_OPTIMIZER}.")
-    elif stage in ("samples", "loss", "gradient norm") and _has_trained(comparison, step - 1):
-        if step - 1 not in comparison.weights_seen:
-            causes.append(f"Update {step - 1} agrees, and the next does not. That points at {_OPTIMIZER}.")
-        if not is_a_token:
-            causes.append(f"If the weights agree until then, look at the objective, and at {_CARRIED_OVER}.")
-    return causes
+    if gap.stage not in ("prompts", "samples") or not sampled or step > comparison.updates:
+        return []
+    replay = (
+        "Runs that sample other tokens part for good. To compare the rest, train one on the other's "
+        f"samples, with --replay {sampled[0]}/rollouts.jsonl."
+    )
+    if gap.stage == "samples" and len(sampled) == 2 and look_flipped(*(run.sampled(step) for run in sampled)):
+        return [
+            "It looks as if rounding flipped a sampled token: most completions and the log-probs agree.",
+            replay,
+        ]
+    return [replay]
 
 
-def as_json(comparison: Comparison) -> dict[str, Any]:
+def as_json(comparison: Comparison) -> Json:
     difference = comparison.difference
-    result: dict[str, Any] = dict.fromkeys(("ok", "step", "stage", "earliest", "element", "values", "gap"))
+    result: Json = dict.fromkeys(("ok", "step", "stage", "earliest", "element", "values", "gap"))
     result |= {"ok": difference is None, "tolerance": comparison.tolerance.now}
     if difference:
         step, earliest, gap, limit = difference

@@ -33,8 +33,7 @@ def weights_in(*folders: Path) -> Weights:
 
 def _read(path: Path, name: str) -> Tensor:
     with safe_open(path, "pt") as file:
-        tensor: Tensor = file.get_tensor(name)
-    return tensor.double()
+        return file.get_tensor(name).double()
 
 
 def refuse_missing(needed: Weights, other: Weights) -> None:

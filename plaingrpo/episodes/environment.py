@@ -4,7 +4,7 @@ import reprlib
 from copy import deepcopy
 from typing import Any
 
-from plaingrpo import UserError
+from plaingrpo import Json, UserError
 from plaingrpo.chat.messages import Messages
 from plaingrpo.collate import Rollout
 from plaingrpo.console import users_code
@@ -36,7 +36,7 @@ def ask(env: Function, rollout: Rollout, data: Data) -> Messages:
     return [_as_message(entry, where) for entry in listed]
 
 
-def _as_message(reply: Any, where: str) -> dict[str, Any]:
+def _as_message(reply: Any, where: str) -> Json:
     message = {"role": "user", "content": reply} if isinstance(reply, str) else reply
     texts = [message.get("role"), message.get("content")] if isinstance(message, dict) else [None]
     for text in texts:

@@ -8,11 +8,9 @@ from functools import partial
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from plaingrpo import UserError
+from plaingrpo import Json, UserError
 from plaingrpo.console import users_code
 from plaingrpo.rewards.functions import Function, name_of, unwrapped
-
-Schema = dict[str, Any]
 
 _TYPES = {
     str: "string",
@@ -33,7 +31,7 @@ def parameters_of(function: Function) -> dict[str, inspect.Parameter]:
     return {name: parameter for name, parameter in parameters.items() if name not in bound}
 
 
-def schema(function: Function) -> Schema:
+def schema(function: Function) -> Json:
     """As transformers writes it."""
     name = name_of(function)
     with users_code(f"--tools: reading the type hints of {name}"):
@@ -51,11 +49,11 @@ def schema(function: Function) -> Schema:
         if key in descriptions:
             properties[key] |= _with_choices(descriptions[key], f"{key} of {name}")
 
-    arguments: Schema = {"type": "object", "properties": properties}
+    arguments: Json = {"type": "object", "properties": properties}
     required = [key for key, parameter in parameters.items() if parameter.default is parameter.empty]
     if required:
         arguments["required"] = required
-    described: Schema = {"name": name, "description": summary.strip(), "parameters": arguments}
+    described: Json = {"name": name, "description": summary.strip(), "parameters": arguments}
     result = _type(hints.get("return"))
     if result:
         if sections.get("Returns"):
@@ -76,7 +74,7 @@ def _descriptions(names: Iterable[str], section: str) -> dict[str, str]:
     return {name: " ".join(text.split()) for name, text in texts.items()}
 
 
-def _with_choices(description: str, whose: str) -> Schema:
+def _with_choices(description: str, whose: str) -> Json:
     found = _CHOICES.search(description)
     if found is None:
         return {"description": description}
@@ -90,7 +88,7 @@ def _with_choices(description: str, whose: str) -> Schema:
     return {"enum": choices, "description": description[: found.start()].strip()}
 
 
-def _type_of_argument(parameter: inspect.Parameter, hints: dict[str, Any], tool: str) -> Schema:
+def _type_of_argument(parameter: inspect.Parameter, hints: Json, tool: str) -> Json:
     is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
     kind = _type(hints.get(parameter.name))
     if kind is None or not is_named:
@@ -101,7 +99,7 @@ def _type_of_argument(parameter: inspect.Parameter, hints: dict[str, Any], tool:
     return kind
 
 
-def _type(hint: Any) -> Schema | None:
+def _type(hint: Any) -> Json | None:
     """A hint in JSON Schema, or None if JSON cannot carry it."""
     origin = get_origin(hint) or hint  # of list[int], that is list
     members = get_args(hint)  # and these are (int,)
@@ -124,7 +122,7 @@ def _type(hint: Any) -> Schema | None:
     return {"type": _TYPES[origin], "items" if origin is list else "additionalProperties": kinds[-1]}
 
 
-def _any_of(kinds: list[Schema]) -> Schema:
+def _any_of(kinds: list[Json]) -> Json:
     if len(kinds) == 1:
         return kinds[0]
     if all(list(kind) == ["type"] for kind in kinds):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
 
-from plaingrpo import UserError
+from plaingrpo import Json, UserError
 from plaingrpo.chat.chat import Chat
 from plaingrpo.chat.messages import Messages
 from plaingrpo.chat.omissions import Omissions
@@ -69,7 +69,7 @@ class Toolbox:
                 break
         return messages, failed
 
-    def _answer_call(self, body: str) -> tuple[dict[str, Any], bool]:
+    def _answer_call(self, body: str) -> tuple[Json, bool]:
         """The tool message, and whether the call failed. The model reads an error, and may try again."""
         name = ""
         try:
@@ -87,7 +87,7 @@ class Toolbox:
             self.first_errors.setdefault((tool, type(error)), sentence)
             return _tool_message(name, json.dumps({"error": cause}), {"error": message_of(error)}), True
 
-    def _run(self, name: str, arguments: dict[str, Any]) -> Any:
+    def _run(self, name: str, arguments: Json) -> Any:
         if name not in self.functions:
             raise NameError(f"there is no tool {name!r}, only {', '.join(self.functions)}")
         function = self.functions[name]
@@ -105,7 +105,7 @@ def _as_text(result: Any) -> str:
     return str(result)
 
 
-def _tool_message(name: str, text: str, result: Any) -> dict[str, Any]:
+def _tool_message(name: str, text: str, result: Any) -> Json:
     message = {"role": "tool", "name": name, "content": as_valid_text(text)}
     if isinstance(result, (dict, list)) and len(text) <= LONGEST_REPLY:
         return message | {FOR_REWARDS: _as_in_trl(result)}

@@ -1,25 +1,20 @@
 """How --explain looks: headings and tables that fit a terminal of 80 columns."""
 
-import textwrap
 from collections.abc import Sequence
 
-from torch import Tensor
-
+from plaingrpo import Tensors
 from plaingrpo.chat.chat import Chat
 from plaingrpo.collate import Batch
-from plaingrpo.console import columns, excerpt, say
+from plaingrpo.console import INDENT, excerpt, say
 
 WIDTH = 79
-INDENT = "   "
 
-_PARAGRAPH_WIDTH = 76
 _TOKEN_WIDTH = 12
 _TOKENS = 6  # shown of each completion
 
 
 def stage(title: str, function: str, text: str) -> None:
-    say(f"\n{title}  [{function}]")
-    say(textwrap.fill(text, _PARAGRAPH_WIDTH, initial_indent=INDENT, subsequent_indent=INDENT))
+    say(f"\n{title}  [{function}]\n{INDENT}{text}")
 
 
 def text_of(chat: Chat, ids: Sequence[int]) -> str:
@@ -28,13 +23,9 @@ def text_of(chat: Chat, ids: Sequence[int]) -> str:
 
 def spans(indices: list[int]) -> str:
     """[0, 1, 2, 5] as 0-2,5."""
-    runs: list[list[int]] = []
-    for index in indices:
-        if runs and runs[-1][-1] == index - 1:
-            runs[-1].append(index)
-        else:
-            runs.append([index])
-    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) or "none"
+    firsts = [n for n in indices if n - 1 not in indices]
+    lasts = [n for n in indices if n + 1 not in indices]
+    return ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True)) or "none"
 
 
 def table(
@@ -44,10 +35,10 @@ def table(
     room = number_width - 1  # after a space
     for first, text, *numbers in [header, *lines]:
         cells = "".join(" " + _cell(number, room).rjust(room) for number in numbers)
-        say(f"{INDENT}{first!s:>3} {_fitted(str(text), text_width)}{cells}")
+        say(f"{INDENT}{first!s:>3} {excerpt(str(text), text_width):{text_width}}{cells}")
 
 
-def token_table(chat: Chat, batch: Batch, completions: list[int], shown: dict[str, Tensor]) -> None:
+def token_table(chat: Chat, batch: Batch, completions: list[int], shown: Tensors) -> None:
     """A line for each of the first trained tokens of these completions. `shown` are the columns, [N, T]."""
     blank = [""] * len(shown)
     lines: list[list[object]] = []
@@ -71,11 +62,3 @@ def _cell(value: object, width: int) -> str:
         return str(value)
     text = f"{value:z.4g}"  # z writes -0 as 0
     return text if len(text) <= width else f"{value:.2g}"
-
-
-def _fitted(text: str, width: int) -> str:
-    """Exactly `width` columns of the terminal."""
-    shown = excerpt(text, width)
-    if columns(shown) > width:  # some characters take two columns
-        shown = excerpt(text, width // 2)
-    return shown + " " * (width - columns(shown))

@@ -12,12 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plaingrpo import UserError, variants
-from plaingrpo.collate import Batch, Portion, per_token, prefix_tree
+from plaingrpo import Tensors, UserError, variants
+from plaingrpo.collate import Batch, per_token, prefix_tree
 from plaingrpo.config import Config
-from plaingrpo.console import count, excerpt, say, wrapped_to
-from plaingrpo.core import Record
-from plaingrpo.explain.layout import INDENT, WIDTH, spans, stage, table, text_of, token_table
+from plaingrpo.console import INDENT, count, excerpt, say, wrapped_to
+from plaingrpo.explain.layout import WIDTH, spans, stage, table, text_of, token_table
 from plaingrpo.journal import summary
 from plaingrpo.model import sequences
 from plaingrpo.models.opening import open_model
@@ -33,30 +32,12 @@ _PROMPT_LENGTH = 450  # characters that are shown of it
 
 
 class _Step(Policy):
-    """A policy that keeps what the stages of its one step have found."""
+    """The policy, after its one step."""
 
-    __slots__ = ("before", "loss", "norm", "rate", "task")
+    __slots__ = ("task",)
     task: Task
 
-    def backward(self, batch: Batch, portion: Portion) -> Record:
-        self.before = self.log_probs()
-        record = super().backward(batch, portion)
-        self.loss: float = record["loss"]
-        return record
-
-    def clip_gradient(self) -> Tensor:
-        self.norm = super().clip_gradient()
-        return self.norm
-
-    def update(self, rate: float) -> None:
-        self.rate = rate
-        super().update(rate)
-
-    def log_probs(self) -> Tensor:
-        """Under the weights as they are now."""
-        return self.frozen_log_probs(self.model, self.batch)[0]
-
-    def show_tokens(self, columns: dict[str, Tensor]) -> None:
+    def show_tokens(self, columns: Tensors) -> None:
         """Of the best and the worst completion."""
         ranked = _mean_advantages(self.batch).where(self.batch.loss_mask.any(1), 0)
         completions = sorted({int(ranked.argmax()), int(ranked.argmin())})
@@ -97,7 +78,7 @@ def explain(cfg: Config) -> None:
     cfg = _for_one_group(cfg)
     model, chat = open_model(cfg.for_ranks(1))
     task, _ = open_tasks(cfg, chat)
-    plan = _OneStep(cfg, task.epoch_size, 1, task.recorded_groups)
+    plan = _OneStep(cfg, len(task), 1, len(task.data.groups))
     say("\n".join([*recipes, *summary.setting(cfg, plan, 1)]))
     prepare(model, task.demonstrations(), cfg)
 
@@ -105,12 +86,12 @@ def explain(cfg: Config) -> None:
     step = _Step.of(model, cfg)
     step.task = task
     step.plan = plan
-    list(cfg.program.module.train(step, task, None, plan))
+    *_, record = cfg.program.module.train(step, task, None, plan)
     _show_samples(step)
     _show_advantages(step)
     _show_pack(step)
-    _show_loss(step)
-    _show_update(step)
+    _show_loss(step, record["loss"])
+    _show_update(step, record["grad_norm"])
 
 
 def _for_one_group(cfg: Config) -> Config:
@@ -177,27 +158,21 @@ def _show_samples(step: _Step) -> None:
     table(["i", "completion", "tokens", "trained"], lines, text_width=54, number_width=9)
 
     source = "the replay" if cfg.replay else ", ".join(step.task.functions.scorer.functions)
-    if cfg.multi_objective_aggregation == "normalize_then_sum":
-        source += ", each normalised first"
     stage("3. Rewards", "grpo.py: Policy.score", f"From {source}. A dash is unscored, or not the last turn.")
     say(INDENT + "  ".join("-" if math.isnan(R) else f"{R:.4g}" for R in batch.rewards.tolist()))
 
 
 def _show_advantages(step: _Step) -> None:
-    cfg = step.cfg
     batch = step.batch
-    text = "Each reward minus the " + ("group's mean" if cfg.baseline == "mean" else "mean of the others")
-    if cfg.scale_rewards != "none":
-        text += f", divided by the {cfg.std_type.replace('_', '-')} standard deviation + {cfg.std_epsilon:g}"
-    text += ", then whitened." if cfg.whiten_advantages else "."
     R = batch.rewards[~batch.rewards.isnan()]
-    if len(R) > 1 and 1 not in variants.replaced_equations(cfg):
-        text += f" Here the mean is {R.mean():.4g}, and the standard deviation {R.std():.4g}."
-    if batch.advantages.dim() == 2:
-        text = "This program gives each token its own, as stage 8 shows. These are each completion's mean."
+    text = "How much better each did than the others."
+    if len(R) > 1:
+        text += f" Here the rewards' mean is {R.mean():.4g}, and their standard deviation {R.std():.4g}."
     stage("4. Advantages", "grpo.py: advantages", text)
     if batch.advantages.dim() == 1:
         step.show_equation(1)
+    else:
+        say(f"{INDENT}This program gives each token its own, as stage 8 shows. These are their means.")
     say(INDENT + "  ".join(f"{A:+.4f}" for A in _mean_advantages(batch).tolist()))
 
 
@@ -215,13 +190,7 @@ def _show_pack(step: _Step) -> None:
         "from where it leaves the one before. Last tokens predict nothing and are left out. position_ids:"
     )
     stage("5. The prefix tree", "collate.py: prefix_tree", text)
-    shown = []
-    for _, run in runs:
-        words = [str(positions[index]) for index in run]
-        if len(words) > 10:
-            words = [*words[:3], "...", *words[-2:]]
-        shown.append(" ".join(words))
-    say(INDENT + " | ".join(shown))
+    say(INDENT + " | ".join(spans([positions[index] for index in run]) for _, run in runs))
 
     text = "Read from those positions. A token sees what is before it in its own run, and the run's context."
     stage("6. Who attends to whom", "model.py: sequences", text)
@@ -234,13 +203,12 @@ def _show_pack(step: _Step) -> None:
 # ---------------------------------------------------------------------------- the loss and the update
 
 
-def _show_loss(step: _Step) -> None:
+def _show_loss(step: _Step, total: float) -> None:
     cfg = step.cfg
     batch = step.batch
-    logps = step.before
+    logps = batch.old_logps  # from before the update
 
     # The loss once more, now as a function of the log-probs alone, for its gradient at each token.
-    batch.old_logps = logps
     leaf = logps.clone().requires_grad_()
     loss = step.batch_loss(leaf, batch)
     [gradient] = torch.autograd.grad(loss.total, leaf)
@@ -251,41 +219,29 @@ def _show_loss(step: _Step) -> None:
         columns["reference"] = batch.ref_logps
     step.show_tokens(columns)
 
-    if cfg.use_sampler_logps:
-        text = "The ratio is taken to the sampler's own probabilities."
-    else:
-        text = "The weights have not moved since sampling, so the ratio is 1 and nothing is clipped."
-    text += (
-        " KL is 0 while the policy equals the reference." if cfg.beta else " At beta 0 there is no KL term."
+    text = (
+        "The weights have not moved since sampling, so the ratio is 1, nothing is clipped, and any KL is 0."
     )
     stage("8. Ratio, clipping and KL", "grpo.py: grpo_loss", text)
     for number in (2, 3, 4) if cfg.beta else (2, 3):
         step.show_equation(number)
     step.show_tokens({"advantage": _token_advantages(batch)} | _terms(loss, cfg))
 
-    if batch.weights.dim() == 2:
-        text = "This program gives each token its own."
-    else:
-        text = (
-            f"Normaliser: {cfg.normalizer_in_use}, on {count(int(batch.loss_mask.sum()), 'trained token')}."
-        )
-    text += " A token is made likelier where that lowers the loss."
+    text = f"Of {int(batch.loss_mask.sum())} trained tokens, each is made likelier if that lowers the loss."
     stage("9. Each token's weight", "grpo.py: token_weights", text)
     step.show_tokens(
         {"weight": per_token(batch.weights, batch.loss_mask, "weights"), "dloss/dlogp": gradient}
     )
 
     text = (
-        f"The weighted sum of all terms is {step.loss:z.6g}. The value says little, since positive and "
+        f"The weighted sum of all terms is {total:z.6g}. The value says little, since positive and "
         "negative advantages cancel. Its gradient is what counts."
     )
-    if cfg.entropy_coef:
-        text += " It includes the entropy bonus."
     stage("10. Loss", "grpo.py: Policy.backward", text)
     step.show_equation(5)
 
 
-def _terms(loss: Any, cfg: Config) -> dict[str, Tensor]:
+def _terms(loss: Any, cfg: Config) -> Tensors:
     """Equations (2) to (4), as columns."""
     columns = {
         "ratio": loss.ratio,
@@ -297,20 +253,20 @@ def _terms(loss: Any, cfg: Config) -> dict[str, Tensor]:
     return columns
 
 
-def _show_update(step: _Step) -> None:
+def _show_update(step: _Step, norm: float) -> None:
     cfg = step.cfg
     batch = step.batch
-    norm = float(step.norm)
     text = f"It is {norm:.6g}"
     if 0 < cfg.max_grad_norm < norm:
         text += f", which is scaled down to {cfg.max_grad_norm:g}"
-    text += f". {type(step.optimizer).__name__} then steps at the full rate, {step.rate:g}."
+    rate = step.optimizer.param_groups[0]["lr"]
+    text += f". {type(step.optimizer).__name__} then steps at the full rate, {rate:g}."
     stage("11. Gradient norm", "grpo.py: Policy.clip_gradient", text)
 
-    after = step.log_probs()
+    after, _ = step.frozen_log_probs(step.model, batch)
     text = "A positive advantage pushes one up, and a negative one down. They share weights, so some resist."
     stage("12. How each completion's probability moved", "grpo.py: Policy.update", text)
-    old = step.before.nansum(1)
+    old = batch.old_logps.nansum(1)
     new = after.nansum(1)
     numbers = torch.stack([_mean_advantages(batch), old, new, (new - old).exp()], 1).tolist()
     lines = []
@@ -319,7 +275,6 @@ def _show_update(step: _Step) -> None:
             lines.append([n, text_of(step.task.chat, ids), *numbers[n]])
     table(["i", "completion", "advantage", "logp before", "logp after", "p times"], lines, text_width=18)
 
-    effect = "has its weight capped" if cfg.loss_type == "cispo" else "gets no push from its advantage"
-    text = f"With --num_iterations 2 the next update would see these ratios. A clipped token {effect}."
+    text = "With --num_iterations 2 the next update would see these ratios, which the clip limits."
     stage("13. If the group were used again", "grpo.py: grpo_loss", text)
     step.show_tokens(_terms(step.batch_loss(after, batch), cfg))

@@ -24,7 +24,7 @@ class FastEmbedding(nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         if self.sparse or self.max_norm or self.scale_grad_by_freq:
             return super().forward(input)
-        return _Lookup.apply(input, self.weight, self.padding_idx)  # type: ignore[no-untyped-call, no-any-return]
+        return _Lookup.apply(input, self.weight, self.padding_idx)  # type: ignore[no-untyped-call]
 
 
 class _Lookup(torch.autograd.Function):

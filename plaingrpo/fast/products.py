@@ -35,8 +35,7 @@ def with_stand_ins(module: _Module, stand_ins: Mapping[Any, StandIn]) -> _Module
 
 
 def onednn_product(x: Tensor, W: Tensor, bias: Tensor | None = None) -> Tensor:
-    out: Tensor = ONEDNN._linear_pointwise(x, W, bias, "none", [], "")
-    return out
+    return ONEDNN._linear_pointwise(x, W, bias, "none", [], "")
 
 
 def contiguous(x: Tensor) -> Tensor:

@@ -21,8 +21,7 @@ def is_worth_recomputing(x: Tensor, model: Transformer) -> bool:
 
 
 def recomputed(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
-    out: Tensor = checkpoint(function, *inputs, use_reentrant=False, context_fn=_contexts)
-    return out
+    return checkpoint(function, *inputs, use_reentrant=False, context_fn=_contexts)
 
 
 def _policy(_context: Any, operation: Any, *_inputs: Any, **_options: Any) -> CheckpointPolicy:

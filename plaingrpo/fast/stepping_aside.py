@@ -13,10 +13,10 @@ from plaingrpo.model import Transformer, _Attention, _Block
 # The definitions that the twins restate or rely on, each with a digest of its source. Whoever changes one
 # for good must bring the twins in line, and then its digest; tests/test_twins.py prints the new one.
 DIGESTS = {
-    "model.Transformer": "a5edc613ff90",
-    "model._Block": "e6f4ece45255",
-    "model._Attention": "02b0f9539418",
-    "model._MLP": "06a52e72ec83",
+    "model.Transformer": "53ead42a2720",
+    "model._Block": "f977243f0de3",
+    "model._Attention": "8474c9f590dd",
+    "model._MLP": "8e5fb3bcda89",
     "model._rotate": "5aadacdf2271",
     "model._angles": "81e81e6ba33f",
     "model.sequences": "d1538790559a",

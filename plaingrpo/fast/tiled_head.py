@@ -18,7 +18,7 @@ _GPU_MULTIPLE = 64
 
 
 def tiled_logps(hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    return _TiledLogps.apply(hidden, weight, targets)  # type: ignore[no-untyped-call, no-any-return]
+    return _TiledLogps.apply(hidden, weight, targets)  # type: ignore[no-untyped-call]
 
 
 def _tile_size(h: Tensor) -> int:

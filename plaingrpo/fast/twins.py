@@ -117,8 +117,7 @@ class _FastAttention(_Attention):
             return super()._attend(q, k, v, positions, cache)
         if cache is not None:
             k, v = cache.store(self.layer, k, v, positions.ids)
-        mixed: Tensor = visible.attend(self.layer, q, k, v)
-        return mixed
+        return visible.attend(self.layer, q, k, v)
 
 
 def _say_why_plain(reason: str) -> None:

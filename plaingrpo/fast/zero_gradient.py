@@ -11,7 +11,7 @@ from torch import Tensor
 
 def without_zero_gradient(x: Tensor) -> Tensor:
     """A copy of x, which passes a gradient of all zeros on as None. Autograd then computes nothing."""
-    return _Gate.apply(x)  # type: ignore[no-untyped-call, no-any-return]
+    return _Gate.apply(x)  # type: ignore[no-untyped-call]
 
 
 class _Gate(torch.autograd.Function):

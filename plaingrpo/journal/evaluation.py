@@ -3,12 +3,13 @@
 import math
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from plaingrpo import UserError
+from plaingrpo import Json, UserError
 from plaingrpo.collate import Batch, Rollout, groups_of
 from plaingrpo.config import Config
 from plaingrpo.console import excerpt, users_code
@@ -20,7 +21,6 @@ from plaingrpo.run_folder import json_values
 from plaingrpo.tasks.task import Task
 
 _TIMINGS = ("runtime", "samples_per_second", "steps_per_second")
-_ALWAYS_NUMBERS = ("kl", "greedy_reward")  # they are printed and drawn, also where a run has none of its own
 _ALL = ""  # the label of the metrics over all held-out tasks
 
 
@@ -34,42 +34,43 @@ class _Predictions(dict[str, list[Any]]):
             raise AttributeError(f"there is no {name!r}, only {', '.join(self)}") from None
 
 
+@dataclass
 class Evaluation:
     """With several held-out tasks, each has metrics under its label. The plain names cover all rows."""
 
-    def __init__(
-        self, cfg: Config, tasks: list[Task], step: int, ranks: Ranks, folder: Path, bar: Any
-    ) -> None:
+    cfg: Config
+    tasks: list[Task]
+    step: int
+    ranks: Ranks
+    folder: Path
+    bar: Any
+
+    def __post_init__(self) -> None:
+        cfg = self.cfg
         self.own: Sums = {}  # what an edit has added to the batches' records
-        self._cfg = cfg
-        self._tasks = tasks
-        self._step = step
-        self._ranks = ranks
-        self._folder = folder
-        self._bar = bar
         self._started = time.perf_counter()
 
         group_size = cfg.num_generations_eval or cfg.num_generations
-        self._rows_in_batch = math.ceil(cfg.per_device_eval_batch_size * ranks.trainers / group_size)
+        self._rows_in_batch = math.ceil(cfg.per_device_eval_batch_size * self.ranks.trainers / group_size)
         powers_of_two = {2**n for n in range(group_size.bit_length())}
         self._ks = {f"pass@{k}": k for k in sorted(powers_of_two | {group_size})}
 
-        self._rows = {task.label: len(task) for task in tasks}
-        self._rows[_ALL] = sum(map(len, tasks))
+        self._rows = {task.label: len(task) for task in self.tasks}
+        self._rows[_ALL] = sum(map(len, self.tasks))
         self._tallies = {label: Tally(cfg) for label in self._rows}
         self._unknown: set[str] = set()  # pass@k is left out unless it is known for every group what passes
         self._predictions = _Predictions()
-        self._computed: dict[str, Any] = {}  # by compute_metrics
+        self._computed: Json = {}  # by compute_metrics
 
     def batches(self) -> Iterator[Task]:
         """Each batch, as a task that has only those rows."""
-        for task in self._tasks:
+        for task in self.tasks:
             self._task = task
             for start in range(0, len(task), self._rows_in_batch):
                 end = min(start + self._rows_in_batch, len(task))
                 yield task.with_rows(range(start, end))
-                self._bar.update(end - start)
-        self._bar.close()
+                self.bar.update(end - start)
+        self.bar.close()
 
     def add(self, rollouts: list[Rollout], batch: Batch, logps: Tensor, entropy: Tensor, loss: Any) -> None:
         task = self._task
@@ -78,14 +79,14 @@ class Evaluation:
             tally = self._tallies[label]
             tally.add_rollouts(rollouts, task.has_episodes, later)
             tally.add_tokens(batch, logps, entropy, loss)
-            tally.add("loss", [float(loss.total) / self._rows[label]], "sum")
+            tally.keep("loss", float(loss.total) / self._rows[label], sum)
             for group in groups_of(rollouts):
                 self._add_pass_at_k(tally, group)
-        if self._ranks.is_main:
-            head: dict[str, Any] = {"step": self._step, "mode": "eval"}
+        if self.ranks.is_main:
+            head: Json = {"step": self.step, "mode": "eval"}
             if task.label:
                 head["file"] = task.label
-            write_rollouts(self._folder, head, rollouts, batch, task.data)
+            write_rollouts(self.folder, head, rollouts, batch, task.data)
             self._compute_metrics(rollouts)
 
     def add_greedy(self, rollouts: list[Rollout]) -> None:
@@ -110,28 +111,28 @@ class Evaluation:
         for name, values in columns.items():
             self._predictions.setdefault(name, []).extend(values)
         is_last = rollouts[-1].row == len(task) - 1
-        if not (is_last or self._cfg.batch_eval_metrics):
+        if not (is_last or self.cfg.batch_eval_metrics):
             return
 
-        where = f"compute_metrics, at step {self._step},"
-        keywords = {"compute_result": is_last} if self._cfg.batch_eval_metrics else {}
+        where = f"compute_metrics, at step {self.step},"
+        keywords = {"compute_result": is_last} if self.cfg.batch_eval_metrics else {}
         with users_code(where):
             result = function(self._predictions, **keywords)
         self._predictions = _Predictions()
         if is_last:
             self._computed |= _labelled(task.label, _checked(result, where))
 
-    def result(self) -> dict[str, Any]:
+    def result(self) -> Json:
         """All metrics, with eval_ in front."""
         seconds = time.perf_counter() - self._started
-        batches = sum(math.ceil(len(task) / self._rows_in_batch) for task in self._tasks)
+        batches = sum(math.ceil(len(task) / self._rows_in_batch) for task in self.tasks)
         timings = (seconds, self._rows[_ALL] / seconds, batches / seconds)
         record = dict(zip(_TIMINGS, timings, strict=True))
         for label, tally in self._tallies.items():
             known = {name: x for name, x in tally.summary().items() if name not in self._unknown}
             record = _labelled(label, known) | record
 
-        computed = self._ranks.from_main(self._computed)
+        computed = self.ranks.from_main(self._computed)
         refuse_hiding(computed, record, "compute_metrics returned {}")
         record |= computed
         refuse_hiding(self.own, record, "`evaluate` set record[{}]")
@@ -139,11 +140,11 @@ class Evaluation:
         return _labelled("eval", record)
 
 
-def _labelled(label: str, metrics: dict[str, Any]) -> dict[str, Any]:
+def _labelled(label: str, metrics: Json) -> Json:
     return {f"{label}_{name}" if label else name: value for name, value in metrics.items()}
 
 
-def _checked(result: Any, where: str) -> dict[str, Any]:
+def _checked(result: Any, where: str) -> Json:
     """What compute_metrics returned, as JSON values, and without eval_ in front of the names."""
     if not isinstance(result, Mapping):
         raise UserError(f"{where} returned {excerpt(repr(result))}. Return a dict of metrics.")
@@ -155,8 +156,4 @@ def _checked(result: Any, where: str) -> dict[str, Any]:
     metrics = {name.removeprefix("eval_"): x for name, x in json_values.as_json(result, otherwise).items()}
     if len(metrics) < len(result):
         raise UserError(f"{where} returned one name both with and without eval_ in front. Rename one.")
-    for name in _ALWAYS_NUMBERS:
-        if not isinstance(metrics.get(name), (int, float, type(None))):
-            shown = excerpt(repr(metrics[name]))
-            raise UserError(f"{where} returned {shown} for {name!r}, one of our names. Rename it.")
     return metrics

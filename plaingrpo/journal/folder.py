@@ -8,9 +8,8 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from plaingrpo import UserError
+from plaingrpo import Json, UserError
 from plaingrpo.chat.chat import Chat
 from plaingrpo.chat.source import Source
 from plaingrpo.checkpoints.checkpoint import Checkpoint
@@ -23,13 +22,12 @@ from plaingrpo.ranks.ranks import Ranks
 from plaingrpo.report import one_run
 from plaingrpo.run_folder import disk, run_file, scripts
 
-_RunConfig = dict[str, Any]  # the content of a config.json
 _CHECKERS = {"answer", "numeric", "numeric_and_finished", "math", "countdown"}
 _UPDATE_SIZE = "completions in an update (per_device_train_batch_size × gradient_accumulation_steps × ranks)"
 
 
 @contextmanager
-def claimed(cfg: Config, config: _RunConfig, chat: Chat, start: Path) -> Iterator[None]:
+def claimed(cfg: Config, config: Json, chat: Chat, start: Path) -> Iterator[None]:
     """Lock the folder, name it in `config`, and write its first files. At the end, write its report."""
     label = re.sub(r"[^\w.-]+", "-", cfg.run_name or cfg.task or "run")
     folder = disk.claim(start, cfg.output_dir, label, cfg.resume)
@@ -49,7 +47,7 @@ def claimed(cfg: Config, config: _RunConfig, chat: Chat, start: Path) -> Iterato
             one_run.write_or_warn(folder)
 
 
-def write_config(config: _RunConfig) -> None:
+def write_config(config: Json) -> None:
     disk.write(Path(config["output_dir"], "config.json"), json.dumps(config, indent=2).encode() + b"\n")
 
 
@@ -64,7 +62,7 @@ def newest_checkpoint(folder: Path, ranks: Ranks) -> Checkpoint | None:
     return Checkpoint(path)
 
 
-def progress_so_far(saved: Checkpoint | None, now: _RunConfig, ranks: Ranks) -> Progress:
+def progress_so_far(saved: Checkpoint | None, now: Json, ranks: Ranks) -> Progress:
     """Code may change on --resume, since that may be the fix for a crash. So it goes on record in `now`."""
     if saved is None or saved.is_in_warm_up:
         return Progress()
@@ -79,7 +77,7 @@ def progress_so_far(saved: Checkpoint | None, now: _RunConfig, ranks: Ranks) -> 
 # ---------------------------------------------------------------------------- what may differ on --resume
 
 
-def _check_resume(folder: Path, now: _RunConfig, cfg: Config, model: Source) -> None:
+def _check_resume(folder: Path, now: Json, cfg: Config, model: Source) -> None:
     then = run_file.read_run(folder)
     changes = _changed_options(then, now, type(cfg)) or _changed_inputs(then, now, model)
     if changes:
@@ -97,7 +95,7 @@ def _check_resume(folder: Path, now: _RunConfig, cfg: Config, model: Source) -> 
         warn(f"the script has changed: {cfg.program.file.name} differs from {copies[-1]}.")
 
 
-def _changed_options(then: _RunConfig, now: _RunConfig, kind: type) -> list[str]:
+def _changed_options(then: Json, now: Json, kind: type) -> list[str]:
     old = _numerics(then, kind)
     changes = []
     for name, value in _numerics(now, kind).items():
@@ -106,7 +104,7 @@ def _changed_options(then: _RunConfig, now: _RunConfig, kind: type) -> list[str]
     return changes
 
 
-def _numerics(config: _RunConfig, kind: type) -> dict[str, Any]:
+def _numerics(config: Json, kind: type) -> Json:
     """All that the run's numbers depend on, under the names that a message uses."""
     values = {}
     for name, option in declared(kind).items():
@@ -120,7 +118,7 @@ def _numerics(config: _RunConfig, kind: type) -> dict[str, Any]:
     return values
 
 
-def _changed_inputs(then: _RunConfig, now: _RunConfig, model: Source) -> list[str]:
+def _changed_inputs(then: Json, now: Json, model: Source) -> list[str]:
     origin = now["train_file"] or now["task"] or "the rows that were passed"
     or_template = ", or its template has" if now["chat_template_path"] or now["chat_template"] else ""
     words = {
@@ -138,7 +136,7 @@ def _changed_inputs(then: _RunConfig, now: _RunConfig, model: Source) -> list[st
     return [words[name] for name in changed]
 
 
-def _earlier_functions(then: _RunConfig, now: _RunConfig, step: int) -> list[dict[str, Any]]:
+def _earlier_functions(then: Json, now: Json, step: int) -> list[Json]:
     """Each set of functions that scored the run before those of now, and the update until which it did."""
     earlier = [x for x in then["inputs"].get("earlier_functions", []) if x["until"] <= step]
     is_edited = not set(then["inputs"]["code"].values()) <= set(now["inputs"]["code"].values())

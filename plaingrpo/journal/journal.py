@@ -81,7 +81,7 @@ class Journal(ExitStack):
         self.logs = Logs(cfg, plan, ranks, task, self._folder, self._progress)
 
         advice = how_to_continue(self._folder, type(cfg), inputs["arguments"])
-        self._saver = Saver(self._folder, cfg, ranks, advice, self._saved)
+        self._saver = Saver(self._folder, cfg, ranks, advice, self._saved.path.name if self._saved else None)
         self._open_trackers = self.enter_context(ExitStack())  # entered now, so that they close after a save
         self._began = time.perf_counter()
 

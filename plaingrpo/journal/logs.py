@@ -2,12 +2,14 @@
 
 import sys
 import time
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from tqdm import tqdm
 
+from plaingrpo import Json
 from plaingrpo.collate import Batch, Rollout
 from plaingrpo.config import Config
 from plaingrpo.console import say, warn
@@ -36,80 +38,79 @@ def progress_bar(cfg: Config, ranks: Ranks, label: str, steps: Any = None, **loo
     return tqdm(steps, label, disable=quiet, leave=False, mininterval=pause, **look)
 
 
+@dataclass
 class Logs:
     """Every rank measures the same numbers, and rank 0 alone writes them."""
 
-    bar: Any  # over the updates, once the loop has begun
+    cfg: Config
+    plan: Plan
+    ranks: Ranks
+    task: Task
+    folder: Path
+    progress: Progress
 
-    def __init__(
-        self, cfg: Config, plan: Plan, ranks: Ranks, task: Task, folder: Path, progress: Progress
-    ) -> None:
+    def __post_init__(self) -> None:
         self.trackers: list[trackers.Tracker] = []
-        self._cfg = cfg
-        self._plan = plan
-        self._ranks = ranks
-        self._task = task
-        self._folder = folder
-        self._progress = progress
+        self.bar: Any = None  # over the updates, once the loop has begun
         self.start_step()
 
     def trainer_state(self) -> SimpleNamespace:
         """What TRL's reward functions know of the run's progress."""
         return SimpleNamespace(
-            global_step=self._progress.step,
-            max_steps=self._plan.steps,
-            epoch=self._progress.step / max(1, self._plan.steps_in_epoch),
-            num_input_tokens_seen=self._progress.num_tokens,
-            is_world_process_zero=self._ranks.is_main,
+            global_step=self.progress.step,
+            max_steps=self.plan.steps,
+            epoch=self.progress.step / max(1, self.plan.steps_in_epoch),
+            num_input_tokens_seen=self.progress.num_tokens,
+            is_world_process_zero=self.ranks.is_main,
         )
 
     # ------------------------------------------------------------------------ measuring a step
 
     def start_step(self) -> None:
-        self.tally = Tally(self._cfg)
-        self.tally.add("sampling_time", [0.0], "sum")
+        self.tally = Tally(self.cfg)
+        self.tally.keep("sampling_time", 0.0, sum)
         self._step_began = time.perf_counter()
         self.stage_began = self._step_began
-        self._communication_before = self._ranks.seconds
+        self._communication_before = self.ranks.seconds
 
     def note(self, metrics: dict[str, float]) -> None:
         """Keep these numbers for the update's own line, and for the next record."""
-        self._progress.note(metrics)
-        self._progress.update |= metrics
+        self.progress.note(metrics)
+        self.progress.update |= metrics
 
     def add_rollouts(self, rollouts: list[Rollout], batch: Batch) -> None:
         """Log a new generation batch."""
-        progress = self._progress
-        tally = Tally(self._cfg)
-        tally.add_rollouts(rollouts, self._task.has_episodes, _OF_STEPS)
+        progress = self.progress
+        tally = Tally(self.cfg)
+        tally.add_rollouts(rollouts, self.task.has_episodes, _OF_STEPS)
         metrics = tally.summary()
         self.note(metrics)
         progress.num_tokens += sum(map(len, batch.prompt_ids + batch.completion_ids))
-        if self._ranks.is_main:
-            head = {"step": progress.step, "mode": "train", "epoch_size": self._plan.row_count}
-            write_rollouts(self._folder, head, rollouts, batch, self._task.data)
-        why_it_cannot_learn = progress.streaks.add(rollouts, metrics, self._plan.batches)
+        if self.ranks.is_main:
+            head = {"step": progress.step, "mode": "train", "epoch_size": self.plan.row_count}
+            write_rollouts(self.folder, head, rollouts, batch, self.task.data)
+        why_it_cannot_learn = progress.streaks.add(rollouts, metrics, self.plan.batches)
         if why_it_cannot_learn:
             warn(why_it_cannot_learn)
 
     def end_measuring(self) -> None:
         """Call this once the weights have moved."""
         self.note(self.tally.summary())
-        if self._ranks.world > 1:
-            self._progress.note({"communication_time": self._ranks.seconds - self._communication_before})
-        self._progress.note({"step_time": time.perf_counter() - self._step_began})
+        if self.ranks.world > 1:
+            self.progress.note({"communication_time": self.ranks.seconds - self._communication_before})
+        self.progress.note({"step_time": time.perf_counter() - self._step_began})
 
     def add_own(self, record: Record) -> None:
         """Keep whatever an edit has added to the loop's record."""
-        own = self._progress.own_of_update
-        add_own(own, record, self._ranks)
-        refuse_hiding(own, self._progress.update.keys() | _OF_STEPS, "the loop set record[{}]")
+        own = self.progress.own_of_update
+        add_own(own, record, self.ranks)
+        refuse_hiding(own, self.progress.update.keys() | _OF_STEPS, "the loop set record[{}]")
 
     # ------------------------------------------------------------------------ writing
 
     def write_update(self, is_record_due: bool) -> list[Record]:
         """Write the last update's line, if that is still to do. Returns the record, if one is due."""
-        progress = self._progress
+        progress = self.progress
         if progress.update:
             self._append("updates.jsonl", "train", progress.take_update())
         if not is_record_due:
@@ -117,19 +118,19 @@ class Logs:
         counts = {"epoch": self.trainer_state().epoch, "num_tokens": progress.num_tokens}
         return [self.publish("train", progress.take_record() | counts)]
 
-    def publish(self, split: str, metrics: dict[str, Any]) -> Record:
+    def publish(self, split: str, metrics: Json) -> Record:
         """Send a record to metrics.jsonl, the trackers and the terminal."""
         record = self._append("metrics.jsonl", split, metrics)
         trackers.send(self.trackers, record)
-        has_few_records = self._plan.steps / max(self._cfg.logging_steps, 1) <= _FEW_RECORDS
-        if split == "eval" or self._cfg.disable_tqdm or has_few_records:
+        has_few_records = self.plan.steps / max(self.cfg.logging_steps, 1) <= _FEW_RECORDS
+        if split == "eval" or self.cfg.disable_tqdm or has_few_records:
             say(summary.line(record))
         if record.get("reward") is not None:
             self.bar.set_postfix_str(f"reward {record['reward']:.3f}", refresh=False)
         return record
 
-    def _append(self, file: str, split: str, metrics: dict[str, Any]) -> Record:
-        record: Record = json_values.finite({"step": self._progress.step, "mode": split} | metrics)
-        if self._ranks.is_main:
-            disk.append(self._folder / file, [record])
+    def _append(self, file: str, split: str, metrics: Json) -> Record:
+        record: Record = json_values.finite({"step": self.progress.step, "mode": split} | metrics)
+        if self.ranks.is_main:
+            disk.append(self.folder / file, [record])
         return record

@@ -1,14 +1,14 @@
 """Metrics under TRL's names, pooled over tokens or completions so that no batch size changes them."""
 
 import math
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
-from typing import Any, Literal
+import statistics
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
 
-import torch
+import numpy as np
 from torch import Tensor
 
-from plaingrpo import UserError
+from plaingrpo import Json, UserError
 from plaingrpo.collate import Batch, Rollout, groups_of
 from plaingrpo.config import Config
 from plaingrpo.console import excerpt
@@ -19,9 +19,10 @@ SAMPLER_GAP = "sampling/sampling_logp_difference/max"
 # The metrics that are noted after a reward's own, for training and for evaluation alike.
 _OF_TOKENS = {"loss", "entropy", "cispo_clip_ratio", SAMPLER_GAP}
 _OF_TOKENS |= {f"clip_ratio/{x}" for x in ("low_mean", "high_mean", "region_mean", "low_min", "high_max")}
+_OF_LENGTHS: Json = {"mean": statistics.fmean, "min": min, "max": max}
 _TIED = 1e-8  # as in TRL, rewards with at most this standard deviation count as equal
 
-_Statistic = Literal["mean", "std", "sum", "min", "max"]
+_Statistic = Callable[[list[float]], float]
 Sums = dict[str, list[float]]  # for each name: the sum of its values, and their number
 
 # What grpo.py itself puts into a record.
@@ -35,103 +36,62 @@ def refuse_hiding(names: Iterable[str], ours: Collection[str], origin: str) -> N
             raise UserError(f"{origin.format(repr(name))}, which would hide ours. Rename it.")
 
 
-def _total(values: list[float]) -> float:
-    try:
-        return math.fsum(values)
-    except (OverflowError, ValueError):  # a reward may log anything, infinities too
-        return sum(values)
-
-
 def pass_at_k(n: int, right: int, k: int) -> float:
     """The chance that k of the n samples, drawn without replacement, hold a right one."""
     return 1 - math.comb(n - right, k) / math.comb(n, k)
 
 
-@dataclass
-class _Running:
-    """One statistic of a stream of numbers, in constant memory."""
-
-    statistic: _Statistic
-    if_empty: float = math.nan
-    count: int = 0
-    sum: float = 0.0
-    squares: float = 0.0  # the sum of squared distances from the mean
-    min: float = math.inf
-    max: float = -math.inf
-
-    def add(self, new: list[float]) -> None:
-        if not new:
-            return
-        n = len(new)
-        added = _total(new)
-        if self.statistic == "std":  # the new numbers' own squares, and a term for how far their mean is off
-            mean = added / n
-            shift = mean - self.sum / self.count if self.count else 0.0
-            self.squares += sum((x - mean) * (x - mean) for x in new)
-            self.squares += shift * shift * n * self.count / (n + self.count)
-        self.count += n
-        self.sum += added
-        self.min = min(self.min, *new)
-        self.max = max(self.max, *new)
-
-    def value(self) -> float:
-        if self.statistic == "std":
-            return math.sqrt(self.squares / (self.count - 1)) if self.count > 1 else math.nan
-        if not self.count:
-            return self.if_empty
-        values = {"mean": self.sum / self.count, "sum": self.sum, "min": self.min, "max": self.max}
-        return float(values[self.statistic])
+def std(values: list[float]) -> float:
+    return float(np.std(values, ddof=1)) if len(values) > 1 else math.nan
 
 
 class Tally:
-    """The metrics of one generation batch, update or evaluation, while they add up."""
+    """The metrics of one generation batch, update or evaluation, while they add up.
+
+    None and NaN are skipped, and a metric with nothing to measure is NaN.
+    """
 
     def __init__(self, cfg: Config) -> None:
         self._cfg = cfg
-        self._running: dict[str, _Running] = {}
+        self._sums: Sums = {}
+        self._kept: dict[str, tuple[_Statistic, list[float]]] = {}
         self._of_rewards: set[str] = set()  # the names that a reward gave to log_metric
 
-    def add(
-        self,
-        name: str,
-        values: Iterable[float | None] | Tensor,
-        statistic: _Statistic = "mean",
-        if_empty: float = math.nan,
-    ) -> None:
-        """None and NaN are skipped."""
-        listed = values.tolist() if isinstance(values, Tensor) else values
-        numbers = [x for x in listed if x is not None and not math.isnan(x)]
-        self._running.setdefault(name, _Running(statistic, if_empty)).add(numbers)
+    def add(self, name: str, values: Any) -> None:
+        """For their mean, which takes no memory, however many tokens there are."""
+        add_sums(self._sums, {name: _sum_and_count(name, values)})
+
+    def keep(self, name: str, values: Any, statistic: _Statistic) -> None:
+        """For any other statistic."""
+        _, kept = self._kept.setdefault(name, (statistic, []))
+        kept += _numbers(values)
 
     def add_rollouts(self, rollouts: list[Rollout], has_env: bool, later: set[str]) -> None:
         """`later` names the caller's own metrics, which a reward may not log."""
         rewards = [rollout.reward for rollout in rollouts]
         self.add("reward", rewards)
-        self.add("reward_std", rewards, "std")
+        self.keep("reward_std", rewards, std)
         for name in rollouts[0].scores:
             scores = [rollout.scores[name] for rollout in rollouts]
             self.add(f"rewards/{name}/mean", scores)
-            self.add(f"rewards/{name}/std", scores, "std")
+            self.keep(f"rewards/{name}/std", scores, std)
 
         turns = [turn for rollout in rollouts for turn in rollout.turns]
         lengths = [len(turn.ids) for turn in turns]
         ended_lengths = [len(turn.ids) for turn in turns if turn.finish_reason != "length"]
-        for statistic in ("mean", "min", "max"):
-            self.add(f"completions/{statistic}_length", lengths, statistic)
-            self.add(
-                f"completions/{statistic}_terminated_length", ended_lengths, statistic, if_empty=0
-            )  # as TRL
+        for name, statistic in _OF_LENGTHS.items():
+            self.keep(f"completions/{name}_length", lengths, statistic)
+            self.keep(f"completions/{name}_terminated_length", ended_lengths, statistic)
         self.add("completions/clipped_ratio", [turn.finish_reason == "length" for turn in turns])
         self.add("frac_unscored", [reward is None for reward in rewards])
         if has_env or len(turns) > len(rollouts):
             self.add("turns", [len(rollout.turns) for rollout in rollouts])
 
         for group in groups_of(rollouts):
-            spread = _Running("std")
-            spread.add([rollout.reward for rollout in group if rollout.reward is not None])
-            self.add("frac_reward_zero_std", [spread.value() <= _TIED])
+            spread = std(_numbers([rollout.reward for rollout in group]))
+            self.add("frac_reward_zero_std", [spread <= _TIED])
 
-        ours = (self._running.keys() - self._of_rewards) | later | _OF_TOKENS
+        ours = ((self._sums | self._kept).keys() - self._of_rewards) | later | _OF_TOKENS
         if self._cfg.beta:
             ours.add("kl")
         for rollout in rollouts:
@@ -148,7 +108,7 @@ class Tally:
         if cfg.beta:
             self.add("kl", loss.kl[mask])
         gap = batch.old_logps_or(logps) - batch.sampler_logps
-        self.add(SAMPLER_GAP, gap[mask].abs(), "max")
+        self.keep(SAMPLER_GAP, sorted(_numbers(gap[mask].abs()))[-1:], max)
 
         low = loss.clipped_low  # [N, T], and bool
         high = loss.clipped_high
@@ -164,14 +124,16 @@ class Tally:
         add_share("clip_ratio/low_mean", low)
         add_share("clip_ratio/high_mean", high)
         add_share("clip_ratio/region_mean", low | high)
+        lengths = mask.sum(1).double()
         if trained.any():
-            lengths = mask.sum(1)
-            self.add("clip_ratio/low_min", (low.sum(1).double() / lengths)[trained], "min")
-            self.add("clip_ratio/high_max", (high.sum(1).double() / lengths)[trained], "max")
+            self.keep("clip_ratio/low_min", low.sum(1) / lengths, min)
+            self.keep("clip_ratio/high_max", high.sum(1) / lengths, max)
 
     def summary(self) -> dict[str, float]:
-        """NaN stands for a metric with nothing to measure."""
-        record = {name: running.value() for name, running in self._running.items()}
+        record = means(self._sums)
+        for name, (statistic, values) in self._kept.items():
+            if_empty = 0.0 if name.endswith("_terminated_length") else math.nan  # as in TRL
+            record[name] = statistic(values) if values else if_empty
         if "reward" in record and self._cfg.scale_rewards == "batch":  # TRL then tests the batch's spread
             record["frac_reward_zero_std"] = float(record["reward_std"] <= _TIED)
         return record
@@ -190,7 +152,7 @@ def means(sums: Sums) -> dict[str, float]:
     return {name: added / count if count else math.nan for name, (added, count) in sums.items()}
 
 
-def add_own(sums: Sums, record: dict[str, Any], ranks: Ranks) -> None:
+def add_own(sums: Sums, record: Json, ranks: Ranks) -> None:
     """Add whatever an edit has put into one of grpo.py's records, on any rank."""
     mine = {str(name): _sum_and_count(name, x) for name, x in record.items() if name not in _OF_EVERY_RECORD}
     for theirs in ranks.gather(mine):
@@ -199,10 +161,15 @@ def add_own(sums: Sums, record: dict[str, Any], ranks: Ranks) -> None:
 
 def _sum_and_count(name: str, value: Any) -> list[float]:
     try:
-        tensor = torch.as_tensor(math.nan if value is None else value, dtype=torch.float64, device="cpu")
+        numbers = _numbers(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise UserError(
             f"record[{name!r}] is {excerpt(repr(value))}. Give a number, or a list or tensor of them."
         ) from error
-    numbers = tensor[~tensor.isnan()].tolist()
-    return [_total(numbers), len(numbers)]
+    return [sum(numbers), len(numbers)]
+
+
+def _numbers(values: Any) -> list[float]:
+    """Those in a number, a list or a tensor, but for None and NaN."""
+    numbers = np.array(values.tolist() if isinstance(values, Tensor) else values, dtype=float)
+    return numbers[~np.isnan(numbers)].tolist()

@@ -2,8 +2,8 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any
 
+from plaingrpo import Json
 from plaingrpo.journal.metrics import SAMPLER_GAP, Sums, add_sums, means
 from plaingrpo.journal.streaks import Streaks
 
@@ -30,7 +30,7 @@ class Progress:
     unlogged: dict[str, list[float]] = field(default_factory=dict)
 
     @staticmethod
-    def from_json(saved: dict[str, Any]) -> "Progress":
+    def from_json(saved: Json) -> "Progress":
         """A checkpoint may hold every update's numbers in `unlogged`, so they are noted again one by one."""
         progress = replace(Progress(**saved), streaks=Streaks(**saved["streaks"]), unlogged={})
         for name, values in saved["unlogged"].items():
@@ -49,7 +49,7 @@ class Progress:
             else:
                 add_sums(self.own_unlogged, {name: [sum(values), len(values)]})
 
-    def take_update(self) -> dict[str, Any]:
+    def take_update(self) -> Json:
         """The last update's line for updates.jsonl. Its own numbers then count toward the next record."""
         line = self.update | means(self.own_of_update)
         add_sums(self.own_unlogged, self.own_of_update)
@@ -57,7 +57,7 @@ class Progress:
         self.own_of_update = {}
         return line
 
-    def take_record(self) -> dict[str, Any]:
+    def take_record(self) -> Json:
         """The mean of each metric since the last record. The next record starts here."""
         record = means(self.own_unlogged) | {name: x[0] if x else None for name, x in self.unlogged.items()}
         self.unlogged = {}

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from plaingrpo import Json
 from plaingrpo.collate import Batch, Completion, Rollout, groups_of, per_token
 from plaingrpo.data.data import Data
 from plaingrpo.run_folder import disk, json_values
@@ -17,9 +18,7 @@ class _Advantages(NamedTuple):
     of_tokens: list[list[float]]  # for each turn; empty unless the batch has them by token
 
 
-def write_rollouts(
-    folder: Path, head: dict[str, Any], rollouts: list[Rollout], batch: Batch, data: Data
-) -> None:
+def write_rollouts(folder: Path, head: Json, rollouts: list[Rollout], batch: Batch, data: Data) -> None:
     """Each line starts with `head`."""
     advantages = _advantages(rollouts, batch)
     lines = []
@@ -50,9 +49,9 @@ def _advantages(rollouts: list[Rollout], batch: Batch) -> Iterator[_Advantages]:
         start = turns.stop
 
 
-def _line(group: list[Rollout], advantages: list[_Advantages], data: Data) -> dict[str, Any]:
+def _line(group: list[Rollout], advantages: list[_Advantages], data: Data) -> Json:
     first = [rollout.turns[0] for rollout in group]
-    line: dict[str, Any] = {
+    line: Json = {
         "row": group[0].row,
         "prompt": data.chat.decode(first[0].prompt_ids, special=True),
         "completions": [data.chat.decode(turn.ids) for turn in first],
@@ -73,7 +72,7 @@ def _line(group: list[Rollout], advantages: list[_Advantages], data: Data) -> di
     return line
 
 
-def _later_turns(rollout: Rollout, advantages: _Advantages, data: Data) -> list[dict[str, Any]]:
+def _later_turns(rollout: Rollout, advantages: _Advantages, data: Data) -> list[Json]:
     turns = []
     for n, (before, turn) in enumerate(pairwise(rollout.turns), 1):
         stored = {
@@ -90,7 +89,7 @@ def _later_turns(rollout: Rollout, advantages: _Advantages, data: Data) -> list[
     return turns
 
 
-def _prompt(before: Completion, turn: Completion) -> dict[str, Any]:
+def _prompt(before: Completion, turn: Completion) -> Json:
     """Only the ids that were added, or an episode would take the square of its turns to store."""
     history = before.prompt_ids + before.ids
     if turn.prompt_ids[: len(history)] == history:

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from plaingrpo import __version__
+from plaingrpo import Json, __version__
 from plaingrpo.chat.source import file_digest
 from plaingrpo.config import Config
 from plaingrpo.data.demonstrations import Demonstrations
@@ -28,7 +28,7 @@ _FUNCTIONS = ("env", "compute_metrics", "reward", "tools")
 
 def describe(
     cfg: Config, plan: Plan, ranks: int, model: Transformer, task: Task, held_out: list[Task], start: Path
-) -> dict[str, Any]:
+) -> Json:
     """The content of config.json. Paths from the directory `start` become absolute, to work from anywhere."""
     options = asdict(cfg)
     del options["_preset"]  # it is no option
@@ -45,7 +45,7 @@ def describe(
     # These two are pinned, so that a later edit on the hub, or a later day, changes nothing.
     options["model_revision"] = source.commit if options["model"] else None
     if task.chat.is_dated:
-        options["chat_template_date"] = task.chat.date.isoformat()
+        options["chat_template_date"] = task.chat.template.day.isoformat()
     for name in _PATHS + _FUNCTIONS:
         options[name] = _absolute(options[name], start, name in _FUNCTIONS)
     options |= _data_files(options, task, held_out)
@@ -64,7 +64,7 @@ def describe(
     return {"format_version": FORMAT_VERSION} | options | derived | rest
 
 
-def _inputs(task: Task, held_out: list[Task]) -> dict[str, Any]:
+def _inputs(task: Task, held_out: list[Task]) -> Json:
     """Digests and names, by which a resumed run knows that it has the same inputs."""
     functions = task.functions
     shown = _demonstrations(task)
@@ -109,7 +109,7 @@ def _demonstrations(task: Task) -> Demonstrations | None:
     return task.warm_up_data if isinstance(task.warm_up_data, Demonstrations) else None
 
 
-def _data_files(options: dict[str, Any], task: Task, held_out: list[Task]) -> dict[str, Any]:
+def _data_files(options: Json, task: Task, held_out: list[Task]) -> Json:
     """The files that were really read, where an option gave a pattern or a name on the hub."""
     shown = _demonstrations(task)
     read = {

@@ -2,9 +2,8 @@
 
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
-from plaingrpo import variants
+from plaingrpo import Json, variants
 from plaingrpo.checkpoints.resume_command import python_command
 from plaingrpo.config import Config
 from plaingrpo.config.options import as_flags
@@ -31,19 +30,13 @@ _REPLY_WIDTH = 52
 
 
 def recipes(cfg: Config) -> list[str]:
-    """What --task and --like stand for."""
+    """What --task and --like stand for, but for what the user has overridden."""
     lines = []
     for flag, table in {"task": cfg.recipes, "like": PRESETS}.items():
         chosen = getattr(cfg, flag)
-        if not table.get(chosen):
-            continue
-        actual = {name: getattr(cfg, name) for name in table[chosen]}
-        kept = {name: value for name, value in actual.items() if value == table[chosen][name]}
-        changed = {name: value for name, value in actual.items() if name not in kept}
-        text = f"--{flag} {chosen} stands for: {as_flags(kept)}"
-        if changed:
-            text += f"; and you set {as_flags(changed)}"
-        lines.append(text)
+        if chosen:
+            kept = {name: value for name, value in table[chosen].items() if value == getattr(cfg, name)}
+            lines.append(f"--{flag} {chosen} stands for: {as_flags(kept)}")
     return lines
 
 
@@ -78,10 +71,10 @@ def _plan(cfg: Config, plan: Plan, ranks: int) -> str:
 # ---------------------------------------------------------------------------- on the way
 
 
-def line(record: dict[str, Any]) -> str:
+def line(record: Json) -> str:
     prefix = "eval_" if record["mode"] == "eval" else ""
     shown = {word: record.get(prefix + name) for name, word in _SHOWN.items()}
-    values = [f"{word} {value:.3f}" for word, value in shown.items() if value is not None]
+    values = [f"{word} {value:.3f}" for word, value in shown.items() if isinstance(value, int | float)]
     return f"step {record['step']:>4} {record['mode']:<5}  " + "  ".join(values)
 
 
@@ -126,7 +119,7 @@ def _before_and_after(folder: Path, steps: int) -> list[str]:
     return [*lines, ""]
 
 
-def _first_rollout(group: dict[str, Any]) -> str:
+def _first_rollout(group: Json) -> str:
     text = group["completions"][0]
     if "later_turns" in group:
         for turn in group["later_turns"][0]:

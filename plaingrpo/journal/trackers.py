@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 from uuid import uuid4
 
-from plaingrpo import UserError
+from plaingrpo import Json, UserError
 from plaingrpo.config import Config
 from plaingrpo.run_folder import disk, log_files
 
@@ -22,7 +21,7 @@ def check_installed(cfg: Config) -> None:
             raise UserError(f"--report_to {name} needs that library: pip install {name}")
 
 
-def send(trackers: list[Tracker], record: dict[str, Any]) -> None:
+def send(trackers: list[Tracker], record: Json) -> None:
     """`reward` goes out as train/reward, and `eval_reward` as eval/reward."""
     mode = record["mode"]
     prefix = "eval_" if mode == "eval" else ""
@@ -35,7 +34,7 @@ def send(trackers: list[Tracker], record: dict[str, Any]) -> None:
 
 
 @contextmanager
-def _tensorboard(folder: Path, _config: dict[str, Any]) -> Iterator[Tracker]:
+def _tensorboard(folder: Path, _config: Json) -> Iterator[Tracker]:
     """Open this once the logs are cut back to the checkpoint: the board will then show what they hold."""
     from tensorboard.compat.proto.event_pb2 import Event, SessionLog  # type: ignore
     from torch.utils.tensorboard import SummaryWriter
@@ -63,7 +62,7 @@ def _tensorboard(folder: Path, _config: dict[str, Any]) -> Iterator[Tracker]:
 
 
 @contextmanager
-def _wandb(folder: Path, config: dict[str, Any]) -> Iterator[Tracker]:
+def _wandb(folder: Path, config: Json) -> Iterator[Tracker]:
     """A run that the user has open gets our numbers, and stays open. Otherwise we start one, and end it."""
     import wandb
 

@@ -4,11 +4,10 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from torch.optim import Optimizer
 
-from plaingrpo import supervised
+from plaingrpo import Json, supervised
 from plaingrpo.checkpoints.checkpoint import Checkpoint
 from plaingrpo.checkpoints.saver import Saver
 from plaingrpo.checkpoints.snapshot import Snapshot, Training
@@ -54,5 +53,5 @@ class SavedSteps(supervised.Steps):
             self.saver.save()
 
     def _mark(self) -> None:
-        progress: dict[str, Any] = {"step": 0, "warm_up_losses": list(self._losses)}
+        progress: Json = {"step": 0, "warm_up_losses": list(self._losses)}
         self.saver.mark(lambda: Snapshot(self._training, progress))

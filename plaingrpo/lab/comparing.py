@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from plaingrpo import UserError
+from plaingrpo import AnyPath, UserError, Values
 from plaingrpo.command.exit import exit_status
 from plaingrpo.command.parser import Parser
 from plaingrpo.console import say, warn
-from plaingrpo.lab.runs import Options, Run, notes_of, records_of, run_arms, script_file
+from plaingrpo.lab.runs import Run, notes_of, records_of, run_arms, script_file
 from plaingrpo.lab.table import Results, as_csv, as_text, table_of
 from plaingrpo.report import curves
 from plaingrpo.report.comparison import Arm, write_comparison
@@ -36,11 +36,11 @@ class Comparison(NamedTuple):
 
 def compare(
     run: Run,
-    arms: dict[str, Options],
+    arms: dict[str, Values],
     metrics: dict[str, str],
     jobs: int | None = None,
     seeds: Iterable[int] = _SEEDS,
-    output_dir: str | os.PathLike[str] | None = None,
+    output_dir: AnyPath | None = None,
 ) -> Comparison:
     """Run each arm on each seed, and show `metrics` as a table, a CSV file, a picture and a report.
 
@@ -66,7 +66,7 @@ def compare(
 
 def _compare(
     run: Run,
-    arms: dict[str, Options],
+    arms: dict[str, Values],
     metrics: dict[str, str],
     jobs: int,
     seeds: Iterable[int],

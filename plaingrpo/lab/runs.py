@@ -30,14 +30,13 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from plaingrpo import UserError, __version__
+from plaingrpo import Json, UserError, Values, __version__
 from plaingrpo.console import count, say
 from plaingrpo.lab import watching
 from plaingrpo.report.curves import Records
 from plaingrpo.run_folder import disk
 
-Options = dict[str, Any]
-Run = Callable[..., Iterable[dict[str, Any]]]
+Run = Callable[..., Iterable[Json]]
 Folders = dict[str, list[Path]]  # for each arm, that of its run on each seed
 
 _OUTCOME = "outcome.json"  # written last, so it also says that the run has finished
@@ -49,7 +48,7 @@ def script_file() -> Path | None:
     return file if file.is_file() else None
 
 
-def run_arms(run: Run, arms: dict[str, Options], seeds: list[int], folder: Path, jobs: int) -> Folders:
+def run_arms(run: Run, arms: dict[str, Values], seeds: list[int], folder: Path, jobs: int) -> Folders:
     """Make the runs that `folder` lacks, `jobs` at a time."""
     script = script_file()
     folders = {}
@@ -99,7 +98,7 @@ def _move_aside(path: Path, why: str) -> None:
         say(f"{path.name} starts afresh, since {why}. Its files are now in unfinished/.")
 
 
-def _run_in_processes(run_one: Callable[[Options], None], waiting: list[Options], jobs: int) -> None:
+def _run_in_processes(run_one: Callable[[Values], None], waiting: list[Values], jobs: int) -> None:
     """Each has one thread, so that the number of jobs changes no result."""
     os.environ[watching.IN_A_WORKER] = "1"
     try:
@@ -113,7 +112,7 @@ def _run_in_processes(run_one: Callable[[Options], None], waiting: list[Options]
         del os.environ[watching.IN_A_WORKER]
 
 
-def _run_one(run: Run, script: Path | None, options: Options) -> None:
+def _run_one(run: Run, script: Path | None, options: Values) -> None:
     path = Path(options["output_dir"])
     with redirect_stdout(io.StringIO()) as printed:
         records = list(run(**options))
@@ -126,7 +125,7 @@ def _run_one(run: Run, script: Path | None, options: Options) -> None:
 
 
 def records_of(path: Path) -> Records:
-    return list(_read(path)["records"])
+    return _read(path)["records"]
 
 
 def notes_of(folders: Folders) -> list[str]:
@@ -161,7 +160,7 @@ def _name(arm: str, made_by: object) -> str:
     return f"{readable}-{digest[:8]}"
 
 
-def _statements(script: Path, arms: dict[str, Options]) -> list[str]:
+def _statements(script: Path, arms: dict[str, Values]) -> list[str]:
     """All but two that no run reads: the arms' assignment, and the `__main__` block."""
     names = [name for name, value in vars(sys.modules["__main__"]).items() if value is arms]
     kept = []

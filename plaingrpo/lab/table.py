@@ -29,20 +29,19 @@ class Line(NamedTuple):
 
 def table_of(results: Results, names: list[str]) -> list[Line]:
     """Where the first arm started, and then where each arm ended."""
-    first, *others = results
-
-    def measured(arm: str, name: str) -> list[list[float]]:
-        points = series(results[arm], name)
-        if not points:
-            logged = dict.fromkeys(key for record in results[arm][0] for key in record)
-            raise UserError(f"not every run of {arm!r} logged {name}. The first has: {', '.join(logged)}")
-        return list(points.values())
-
-    baseline = [measured(first, name)[-1] for name in names]
-    lines = [Line("start", [measured(first, name)[0] for name in names], []), Line(first, baseline, [])]
-    for arm in others:
-        values = [measured(arm, name)[-1] for name in names]
-        lines.append(Line(arm, values, np.subtract(values, baseline).tolist()))
+    lines: list[Line] = []
+    for arm, runs in results.items():
+        curves = [list(series(runs, name).values()) for name in names]
+        if not all(curves):
+            logged = ", ".join(dict.fromkeys(key for record in runs[0] for key in record))
+            raise UserError(
+                f"not every run of {arm!r} logged {names[curves.index([])]}. The first has: {logged}"
+            )
+        ends = [curve[-1] for curve in curves]
+        if lines:
+            lines.append(Line(arm, ends, np.subtract(ends, lines[1].values).tolist()))
+        else:
+            lines += [Line("start", [curve[0] for curve in curves], []), Line(arm, ends, [])]
     return lines
 
 

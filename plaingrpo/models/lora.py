@@ -6,15 +6,14 @@ import re
 from collections.abc import Iterator
 from itertools import compress
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from plaingrpo import UserError
+from plaingrpo import Json, Tensors, UserError
 from plaingrpo.chat.chat import Chat
 from plaingrpo.chat.source import ADAPTER_FILES, Source, read_json
 from plaingrpo.config import Config
@@ -57,8 +56,7 @@ class LoraLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         update = F.linear(F.linear(x, self.lora_A), self.lora_B)
-        out: Tensor = self.base(x) + self.alpha / self.r * update
-        return out
+        return self.base(x) + self.alpha / self.r * update
 
 
 def check_targets(targets: list[str] | None) -> list[str]:
@@ -100,7 +98,7 @@ def adapted(model: Transformer) -> dict[str, LoraLinear]:
     return {plain_name(name): layer for name, layer in model.named_modules() if isinstance(layer, LoraLinear)}
 
 
-def adapter_options(model: Transformer) -> dict[str, Any]:
+def adapter_options(model: Transformer) -> Json:
     """The options that would give the model its adapter. Without one, there are none."""
     layers = adapted(model)
     if not layers:
@@ -110,7 +108,7 @@ def adapter_options(model: Transformer) -> dict[str, Any]:
     return {"lora_r": first.r, "lora_alpha": first.alpha, "lora_target_modules": targets}
 
 
-def plain_weights(model: Transformer, merged: bool, ranks: Ranks = ALONE) -> dict[str, Tensor]:
+def plain_weights(model: Transformer, merged: bool, ranks: Ranks = ALONE) -> Tensors:
     """The weights under their names without an adapter, with it merged in or left out. Shards stay shards."""
     weights = {}
     for name, p in model.named_parameters():
@@ -128,7 +126,7 @@ def plain_weights(model: Transformer, merged: bool, ranks: Ranks = ALONE) -> dic
 
 
 @torch.no_grad()
-def refuse_frozen_twins(model: Transformer, chat: Chat, cfg: Config, examples: list[dict[str, Any]]) -> None:
+def refuse_frozen_twins(model: Transformer, chat: Chat, cfg: Config, examples: list[Json]) -> None:
     """Refuse to teach a marker, such as the end of a turn, that a frozen head cannot tell from other tokens.
 
     Tokens that pretraining never met have nearly equal rows, and so nearly equal logits for any hidden state.
@@ -156,7 +154,7 @@ def _peft_name(model: Transformer, layer: str, matrix: str) -> str:
     return f"base_model.model.{stored_name(model, layer)}.{matrix}.weight"
 
 
-def _read_tensors(folder: Path) -> dict[str, Tensor]:
+def _read_tensors(folder: Path) -> Tensors:
     try:
         return load_file(folder / _WEIGHTS_FILE)
     except (OSError, SafetensorError) as error:
@@ -209,7 +207,7 @@ def load_adapter(model: Transformer, folder: Path) -> None:
         )
 
 
-def _check_is_plain(config: dict[str, Any], folder: Path) -> None:
+def _check_is_plain(config: Json, folder: Path) -> None:
     changed = [name for name in _NOT_PLAIN if config.get(name)]
     changed += [name for name, plain in _PLAIN.items() if config.get(name) not in plain]
     if changed:
@@ -219,14 +217,7 @@ def _check_is_plain(config: dict[str, Any], folder: Path) -> None:
         )
 
 
-def save_adapter(model: Transformer, source: Source, base: tuple[str, str | None], folder: Path) -> None:
-    """With the tokenizer and the template. `base` is a model's name and commit."""
-    write_adapter_files(model, source, base, folder)
-    tensors = {name: tensor.cpu() for name, tensor in adapter_tensors(model).items()}
-    save_file(tensors, folder / _WEIGHTS_FILE, {"format": "pt"})
-
-
-def adapter_tensors(model: Transformer) -> dict[str, Tensor]:
+def adapter_tensors(model: Transformer) -> Tensors:
     """What adapter_model.safetensors holds."""
     tensors = {}
     for name, layer in adapted(model).items():
@@ -238,7 +229,7 @@ def adapter_tensors(model: Transformer) -> dict[str, Tensor]:
 def write_adapter_files(
     model: Transformer, source: Source, base: tuple[str, str | None], folder: Path
 ) -> None:
-    """All but that file."""
+    """All but that file, with the tokenizer and the template. `base` is a model's name and commit."""
     source.write_all_but_config(folder)
     options = adapter_options(model)
     targets = options["lora_target_modules"]

@@ -2,12 +2,12 @@
 
 import os
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from plaingrpo import UserError, out_of_memory
+from plaingrpo import AnyPath, UserError, Values, out_of_memory
 from plaingrpo.chat.chat import Chat, chat_for
 from plaingrpo.chat.source import Source
 from plaingrpo.config import Config
@@ -30,11 +30,9 @@ class Loaded(NamedTuple):
     chat: Chat
 
 
-def load(
-    name: str | os.PathLike[str], dtype: str = "float32", device: str | torch.device | None = None
-) -> Loaded:
+def load(name: AnyPath, dtype: str = "float32", device: str | torch.device | None = None) -> Loaded:
     """The model in a Hugging Face folder, or of that name on the hub. The options are as the flags."""
-    options: dict[str, Any] = {"dtype": str(dtype).removeprefix("torch."), "device": device and str(device)}
+    options: Values = {"dtype": str(dtype).removeprefix("torch."), "device": device and str(device)}
     cfg = Config(model=os.fspath(name), **options)
     model, chat = open_model(cfg)
     set_dtype(model, cfg.dtype)

@@ -1,24 +1,23 @@
 """Writes a model's folder. The tensors and the other files are apart, for a run that streams the tensors."""
 
 import json
-import os
 from pathlib import Path
-from typing import Any
 
 from safetensors.torch import save_file
-from torch import Tensor
 
-from plaingrpo import UserError
+from plaingrpo import AnyPath, Json, Tensors, UserError
 from plaingrpo.chat.chat import Chat
 from plaingrpo.chat.source import ADAPTER_CONFIG, Source, read_source
-from plaingrpo.model import Transformer, stored_name
+from plaingrpo.model import Transformer, stored_name, write_config
 from plaingrpo.models.lora import plain_name, plain_weights, trained_adapters_in
-from plaingrpo.models.weights import empty_model, write_config_files
+from plaingrpo.models.weights import empty_model
 from plaingrpo.ranks.ranks import ALONE, Ranks
 from plaingrpo.run_folder import disk, run_file
 
+_DTYPE_KEYS = ("dtype", "torch_dtype")  # its new and its old name in config.json
 
-def save(model: Transformer, chat: Chat, folder: str | os.PathLike[str]) -> None:
+
+def save(model: Transformer, chat: Chat, folder: AnyPath) -> None:
     """Write a folder that `load` and transformers open. An adapter is merged into the weights."""
     model = next(part for part in model.modules() if isinstance(part, Transformer))  # it may be wrapped
     check_loads_back(model, chat.source)
@@ -47,7 +46,7 @@ def check_loads_back(model: Transformer, source: Source) -> None:
             )
 
 
-def _description(model: Transformer) -> dict[str, Any]:
+def _description(model: Transformer) -> Json:
     """The decoder's settings, and the shape of each of its weights."""
     found = dict(vars(model.config))
     for name, p in model.named_parameters(remove_duplicate=False):
@@ -56,7 +55,7 @@ def _description(model: Transformer) -> dict[str, Any]:
     return found
 
 
-def model_tensors(model: Transformer, merged: bool, ranks: Ranks = ALONE) -> dict[str, Tensor]:
+def model_tensors(model: Transformer, merged: bool, ranks: Ranks = ALONE) -> Tensors:
     """What model.safetensors holds. Under --fsdp they stay sharded, and every trainer must call this."""
     weights = plain_weights(model, merged, ranks)
     return {stored_name(model, name): weight.contiguous() for name, weight in weights.items()}
@@ -64,8 +63,13 @@ def model_tensors(model: Transformer, merged: bool, ranks: Ranks = ALONE) -> dic
 
 def write_model_files(model: Transformer, chat: Chat, folder: Path) -> None:
     """All but model.safetensors."""
-    write_config_files(model, chat.source, folder)
-    config = chat.source.config
+    chat.source.write_all_but_config(folder)
+    written = write_config(model, chat.source.decoder_settings)
+    config = chat.source.config | {key: written[key] for key in ("tie_word_embeddings", *_DTYPE_KEYS)}
+    for section in (config.get("text_config", {}), config.get("vision_config", {})):
+        section.update({key: written[key] for key in _DTYPE_KEYS if key in section})
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", "utf-8")
+
     generation = chat.source.json("generation_config.json")
     generation = generation or {name: config.get(name) for name in ("bos_token_id", "pad_token_id")}
     declared = generation.get("eos_token_id")

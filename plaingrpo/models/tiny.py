@@ -1,11 +1,10 @@
 """The tiny models of the offline tasks and the labs, made in memory."""
 
 import json
-from typing import Any
 
 from tokenizers import Tokenizer
 
-from plaingrpo import UserError
+from plaingrpo import Json, UserError
 from plaingrpo.chat.source import Source
 from plaingrpo.config import Config
 from plaingrpo.core import word_tokenizer
@@ -50,7 +49,7 @@ def _files(tokenizer: Tokenizer, size: dict[str, int], has_vision: bool = False)
     """Stored runs hold a digest of these, so their bytes must not change."""
     common = {"initializer_range": 0.05, "eos_token_id": 0, "bos_token_id": None, "pad_token_id": None}
     decoder = {"model_type": "llama", "vocab_size": tokenizer.get_vocab_size(), **size, **common}
-    files: dict[str, Any] = {
+    files: Json = {
         "config.json": {**decoder, "architectures": ["LlamaForCausalLM"]},
         "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",

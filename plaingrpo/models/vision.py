@@ -8,14 +8,13 @@ Shapes: I tiles, P patches in a tile, E tower width, C decoder width.
 
 import math
 from itertools import accumulate
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from plaingrpo import UserError
+from plaingrpo import Json, UserError
 from plaingrpo.chat.images import TOWER_DEFAULTS, tower_config
 from plaingrpo.model import sequences
 
@@ -28,7 +27,7 @@ _ENCODED = WeakTensorKeyDictionary()
 
 
 class _Layer(nn.Module):
-    def __init__(self, c: dict[str, Any]) -> None:
+    def __init__(self, c: Json) -> None:
         super().__init__()
         E = c["hidden_size"]
         inner = c["intermediate_size"]
@@ -41,8 +40,7 @@ class _Layer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:  # [I, P, E]
         x = x + self._attend(self.layer_norm1(x))
         inner = F.gelu(self.mlp["fc1"](self.layer_norm2(x)), approximate="tanh")
-        out: Tensor = x + self.mlp["fc2"](inner)
-        return out
+        return x + self.mlp["fc2"](inner)
 
     def _attend(self, x: Tensor) -> Tensor:
         """Every patch sees every other patch of its tile."""
@@ -51,12 +49,11 @@ class _Layer(nn.Module):
         k = self.self_attn["k_proj"](x).unflatten(2, heads).transpose(1, 2)
         v = self.self_attn["v_proj"](x).unflatten(2, heads).transpose(1, 2)
         mixed = F.scaled_dot_product_attention(q, k, v)
-        out: Tensor = self.self_attn["out_proj"](mixed.transpose(1, 2).flatten(2))
-        return out
+        return self.self_attn["out_proj"](mixed.transpose(1, 2).flatten(2))
 
 
 class _Tower(nn.Module):
-    def __init__(self, c: dict[str, Any]) -> None:
+    def __init__(self, c: Json) -> None:
         super().__init__()
         E = c["hidden_size"]
         side = c["patch_size"]
@@ -80,7 +77,7 @@ class _Tower(nn.Module):
 
 
 class Vision(nn.Module):
-    def __init__(self, config: dict[str, Any], width: int) -> None:
+    def __init__(self, config: Json, width: int) -> None:
         super().__init__()
         c = tower_config(config)
         if c["hidden_act"] != TOWER_DEFAULTS["hidden_act"]:
@@ -145,8 +142,7 @@ class Vision(nn.Module):
         """The tower's output [I, P, E]."""
         weights = list(self.vision_model.parameters())
         if any(weight.requires_grad for weight in weights):
-            features: Tensor = self.vision_model(torch.cat(pixel_values))
-            return features
+            return self.vision_model(torch.cat(pixel_values))
         tower = [(id(weight), weight._version, weight.dtype) for weight in weights]  # changes when they do
         outputs = []
         for pixels in pixel_values:
@@ -162,5 +158,4 @@ class Vision(nn.Module):
         side = math.isqrt(features.shape[1]) // self.scale  # of a tile, in squares
         grid = features.unflatten(1, (side, self.scale, side, self.scale))
         squares = grid.transpose(2, 3).flatten(3)  # [I, side, side, scale × scale × E]
-        tokens: Tensor = self.connector.get_submodule("modality_projection.proj")(squares.flatten(0, 2))
-        return tokens
+        return self.connector.get_submodule("modality_projection.proj")(squares.flatten(0, 2))

@@ -1,19 +1,13 @@
-"""Reads and writes a model's weights. They load strictly, and only from safetensors."""
-
-import json
-from pathlib import Path
+"""Reads a model's weights. They load strictly, and only from safetensors."""
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from plaingrpo.chat.source import Source
 from plaingrpo.fast import twins
-from plaingrpo.model import Transformer, randomize, read_weights, stored_name, write_config
+from plaingrpo.model import Transformer, randomize, read_weights
 from plaingrpo.models.vision import Vision
 from plaingrpo.program import refusals
-
-_DTYPE_KEYS = ("dtype", "torch_dtype")  # its new and its old name in config.json
 
 
 def empty_model(source: Source, wants_twins: bool = False) -> Transformer:
@@ -67,19 +61,3 @@ def weight_dtype(dtype: str) -> torch.dtype:
 def set_dtype(model: Transformer, dtype: str) -> None:
     model.to(weight_dtype(dtype))
     model.bfloat16_compute = dtype == "bfloat16"
-
-
-def save_model(model: Transformer, weights: dict[str, Tensor], source: Source, folder: Path) -> None:
-    """Write `weights`, under the model's own names, as a folder that transformers opens."""
-    write_config_files(model, source, folder)
-    tensors = {stored_name(model, name): x.detach().cpu().contiguous() for name, x in weights.items()}
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-
-
-def write_config_files(model: Transformer, source: Source, folder: Path) -> None:
-    source.write_all_but_config(folder)
-    written = write_config(model, source.decoder_settings)
-    config = source.config | {key: written[key] for key in ("tie_word_embeddings", *_DTYPE_KEYS)}
-    for section in (config.get("text_config", {}), config.get("vision_config", {})):
-        section.update({key: written[key] for key in _DTYPE_KEYS if key in section})
-    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", "utf-8")

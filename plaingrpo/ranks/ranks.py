@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from plaingrpo import UserError
+from plaingrpo import Json, UserError
 from plaingrpo.collate import Completion, Rollout
 from plaingrpo.config import Config
 from plaingrpo.model import Transformer
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from plaingrpo.ranks.sharding import Sharding
 
 _Value = TypeVar("_Value")
-_DTYPES = {str(dtype): dtype for dtype in (torch.float64, torch.float32, torch.bfloat16, torch.float16)}
 _FIRST_TORCH_FOR_FSDP = "2.8"
 
 
@@ -149,11 +148,11 @@ class Ranks:
     def _broadcast_weights(self, model: nn.Module, to_all: bool) -> None:
         trained = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
         groups = self._groups_for(list(trained.values()))
-        own_list = [(name, str(p.dtype), list(p.shape)) for name, p in trained.items()]
+        own_list = [(name, str(p.dtype).removeprefix("torch."), list(p.shape)) for name, p in trained.items()]
         for name, dtype, shape in self.from_main(own_list if self.is_main else []):
             if name not in trained or list(trained[name].shape) != shape:
                 raise UserError(f"rank {self.rank} has no {name} of shape {shape}, which rank 0 sends")
-            buffer = self._gathered(trained[name]).to(_DTYPES[dtype])
+            buffer = self._gathered(trained[name]).to(getattr(torch, dtype))
             receives = not self.is_main and (to_all or not self.trains)
             if self.is_main or receives:
                 group = groups.everyone if to_all else groups.samplers
@@ -290,6 +289,6 @@ def join_ranks(cfg: Config) -> Iterator[Ranks]:
         yield ranks
 
 
-def _as_rollout(record: dict[str, Any]) -> Rollout:
+def _as_rollout(record: Json) -> Rollout:
     turns = [Completion(**turn) for turn in record.pop("turns")]
     return Rollout(turns=turns, **record)

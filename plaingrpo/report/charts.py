@@ -52,7 +52,8 @@ class Charts:
             self.beyond_limit += 1
         else:
             try:
-                self.drawn.append(Chart(title, meaning, _svg(curves, has_legend)))
+                svg = picture({"": curves}, has_legend)
+                self.drawn.append(Chart(title, meaning, base64.b64encode(svg).decode()))
             except ImportError:
                 self.lacks_matplotlib = True
 
@@ -94,7 +95,3 @@ def _logged_names(arms: list[list[Records]]) -> list[str]:
     # Such a file has every metric again, behind its label.
     labels = tuple(name.removesuffix("frac_unscored") for name in names if name.endswith("_frac_unscored"))
     return [name for name in names if not name.startswith(labels)]
-
-
-def _svg(curves: dict[str, Series], has_legend: bool) -> str:
-    return base64.b64encode(picture({"": curves}, has_legend)).decode()

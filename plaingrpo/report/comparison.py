@@ -1,12 +1,11 @@
 """Several runs on one page. Runs that differ in nothing but their seed become one arm."""
 
-import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from plaingrpo import UserError
+from plaingrpo import AnyPath, Json, UserError, Values
 from plaingrpo.config.options import as_flags, as_list
 from plaingrpo.config.settings import differing_settings, settings_of
 from plaingrpo.console import warn
@@ -50,7 +49,7 @@ def write_comparison(output: Path, arms: list[Arm], notes: list[str], tasks: Seq
     )
 
 
-def compare_runs(folders: Sequence[str | os.PathLike[str]], output: str | os.PathLike[str]) -> Path:
+def compare_runs(folders: Sequence[AnyPath], output: AnyPath) -> Path:
     """Write one page that overlays the runs' curves. In a notebook, the result shows it."""
     paths = [Path(folder).expanduser().resolve() for folder in folders]
     configs = {path: run_file.read_run(path) for path in paths}
@@ -79,7 +78,7 @@ def compare_runs(folders: Sequence[str | os.PathLike[str]], output: str | os.Pat
     return write_comparison(output, arms, notes, sorted(set(map(task_in_words, configs.values()))))
 
 
-def _settings(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+def _settings(config: Json, folder: Path) -> Values:
     """All that could change a run's curves, but for the seed."""
     settings = settings_of(config, folder)
     del settings["--seed"]
@@ -87,7 +86,7 @@ def _settings(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     return settings
 
 
-def _label(settings: dict[str, Any], others: list[dict[str, Any]], inputs: dict[str, Any]) -> str:
+def _label(settings: Values, others: list[Values], inputs: Json) -> str:
     """What sets a run apart from any of the others."""
     files = {_SCRIPT: inputs.get("program", "grpo.py"), _FUNCTIONS: ", ".join(inputs.get("code", ()))}
     words = []

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-Records = list[dict[str, Any]]  # of one run
+from plaingrpo import Json
+
+Records = list[Json]  # of one run
 Series = dict[int, list[float]]  # at each step, each run's value
 
 _MOST_POINTS = 125  # a longer curve is averaged down to this many

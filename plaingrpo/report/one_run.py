@@ -1,10 +1,8 @@
 """report.html: the page of one run."""
 
-import os
 from pathlib import Path
-from typing import Any
 
-from plaingrpo import UserError
+from plaingrpo import AnyPath, UserError, Values
 from plaingrpo.config.fields import Fields
 from plaingrpo.config.options import defaults
 from plaingrpo.config.settings import settings_of
@@ -18,7 +16,7 @@ _REWARDS = {"eval_greedy_reward": "Greedy", "reward": "Training reward"}
 _ALWAYS_SHOWN = "loss_type num_generations max_completion_length temperature learning_rate beta seed".split()
 
 
-def write_report(folder: str | os.PathLike[str]) -> Path:
+def write_report(folder: AnyPath) -> Path:
     """Write report.html into a run folder, from whatever the run has logged so far.
 
     In a notebook, the result shows the page.
@@ -40,7 +38,7 @@ def write_report(folder: str | os.PathLike[str]) -> Path:
     )
 
 
-def _options(settings: dict[str, Any]) -> dict[str, str]:
+def _options(settings: Values) -> dict[str, str]:
     """The usual ones, and each that is not at its default. An edited copy's own options have none here."""
     usual = defaults(Fields)
     shown = {}

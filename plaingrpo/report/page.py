@@ -7,6 +7,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from plaingrpo import Json
 from plaingrpo.config.options import as_list
 from plaingrpo.console import count, escape, excerpt, shorten
 from plaingrpo.run_folder import disk
@@ -53,7 +54,7 @@ def _without_controls(value: Any) -> str:
     return value if isinstance(value, Markup) else escape(str(value))
 
 
-def task_in_words(config: dict[str, Any]) -> str:
+def task_in_words(config: Json) -> str:
     """What a run was asked to learn, as the end of a sentence that begins "The task is"."""
     if config.get("replay"):
         return "to learn from recorded groups"

@@ -4,11 +4,11 @@ import math
 import statistics
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
-from plaingrpo import UserError
+from plaingrpo import Json, UserError
 from plaingrpo.console import fold_repeats
 from plaingrpo.run_folder import log_files
 
@@ -22,8 +22,6 @@ _MESSAGE_TOKENS = 30  # what an environment's message counts as
 _BROKEN = "\ufffd"  # what a part of a character decodes to
 _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 
-_Json = dict[str, Any]  # a group or a turn, as rollouts.jsonl has it
-
 
 class Piece(NamedTuple):
     """A token, or several that hold parts of one character."""
@@ -33,7 +31,7 @@ class Piece(NamedTuple):
     advantage: float | None  # only if each token has its own
 
 
-def samples_of(folder: Path) -> dict[str, list[_Json]]:
+def samples_of(folder: Path) -> dict[str, list[Json]]:
     """The groups under each heading: from training, or from evaluation if the run has not trained."""
     rollouts = log_files.Rollouts(folder, "train")
     if not rollouts.offsets:
@@ -63,24 +61,17 @@ def _tokenizer(file: Path) -> Tokenizer | None:
         ) from error
 
 
-def _rollouts(group: _Json) -> list[list[_Json]]:
-    """Each rollout's turns. The first is stored in the group's columns, and gets the shape of the others."""
-    rollouts = []
-    for n, ids in enumerate(group["completion_ids"]):
-        first = {"ids": ids, "logps": group["logps"][n], "finish_reason": group["finish_reasons"][n]}
-        if "token_advantages" in group:
-            first["token_advantages"] = group["token_advantages"][n]
-        rollouts.append([first, *log_files.later_turns(group, n)])
-    return rollouts
+def _rollouts(group: Json) -> list[list[Json]]:
+    return [log_files.turns_of(group, n) for n in range(len(group["completion_ids"]))]
 
 
-def _teaches_nothing(group: _Json) -> bool:
+def _teaches_nothing(group: Json) -> bool:
     """Advantages for each token may have a mean of 0, and still teach."""
     per_token = [turn.get("token_advantages", []) for turns in _rollouts(group) for turn in turns]
     return not any(map(any, [group["advantages"], *per_token]))
 
 
-def _shown(turns: list[_Json], tokenizer: Tokenizer | None) -> list[_Json]:
+def _shown(turns: list[Json], tokenizer: Tokenizer | None) -> list[Json]:
     """The turns that there is room for, each with its `pieces`. The last one may be `shortened`."""
     shown = []
     room = _TOKENS
@@ -94,10 +85,10 @@ def _shown(turns: list[_Json], tokenizer: Tokenizer | None) -> list[_Json]:
     return shown
 
 
-def _pieces(turn: _Json, room: int, tokenizer: Tokenizer | None) -> list[Piece]:
+def _pieces(turn: Json, room: int, tokenizer: Tokenizer | None) -> list[Piece]:
     """The first `room` tokens of a turn."""
     ids = turn["ids"][:room]
-    logps = turn["logps"]
+    logps = turn.get("logps")
     advantages = turn.get("token_advantages")
     pieces = []
     previous = 0  # where the piece before this one starts

@@ -22,9 +22,7 @@ BUILT_IN: dict[str, Function] = {name: getattr(rewards, name) for name in [*rewa
 JUDGES = [
     function for function in BUILT_IN.values() if function not in (rewards.think_format, rewards.overlong)
 ]
-OF_TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 OF_VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
-ON_REQUEST = ("finish_reasons", "prompt_texts", "turn_lengths", "max_completion_length")  # if it names them
 
 _ANY_OF_THESE = re.compile(r"(?i)(?:answers|aliases)\b")
 
@@ -44,10 +42,6 @@ def is_verls(function: Function) -> bool:
     return "solution_str" in named and "completions" not in named
 
 
-def has_answers(data: Data) -> bool:
-    return any(problem.answer is not None for problem in data)
-
-
 def gold_of(problem: Problem) -> Any:
     """The answer as built-in rewards get it. They learn from the key "answers" that any item will do."""
     if problem.answer is not None and _ANY_OF_THESE.search(problem.answer_column or ""):
@@ -65,7 +59,7 @@ def inputs_of(rollouts: list[Rollout], data: Data) -> dict[str, list[Any]]:
     inputs = {name: [row.get(name) for row in rows] for name in data.columns if name != "prompt"}
     inputs["prompts"] = [deepcopy(problem.prompt) for problem in problems]
     inputs["completions"] = [_completion_of(rollout, data) for rollout in rollouts]
-    inputs["completion_ids"] = [_sampled_ids(rollout) for rollout in rollouts]
+    inputs["completion_ids"] = [[n for turn in rollout.turns for n in turn.ids] for rollout in rollouts]
     return inputs
 
 
@@ -79,10 +73,6 @@ def _completion_of(rollout: Rollout, data: Data) -> Any:
 def _before_stop_string(completion: Any, stop_strings: list[str]) -> str:
     text = str(completion if isinstance(completion, str) else completion[-1]["content"])
     return min((text.partition(stop)[0] for stop in stop_strings), key=len, default=text)
-
-
-def _sampled_ids(rollout: Rollout) -> list[int]:
-    return [token for turn in rollout.turns for token in turn.ids]
 
 
 def trls_arguments(
@@ -103,12 +93,15 @@ def trls_arguments(
     named = named_parameters(function)
     inputs = inputs_of(rollouts, data)
     offered: dict[str, Any] = {fold(name): values for name, values in inputs.items()} | inputs
+    has_answers = any(problem.answer is not None for problem in data)
     if unwrapped(function) in JUDGES:
         offered["answer"] = [gold_of(data[rollout.row]) for rollout in rollouts]
+        if not has_answers:  # an empty column of that name is no use to it
+            del offered["answer"]
         offered["completions"] = [
             _before_stop_string(x, cfg.stop_strings or []) for x in inputs["completions"]
         ]
-    elif "answer" not in offered and has_answers(data):
+    elif "answer" not in offered and has_answers:
         offered["answer"] = [deepcopy(data[rollout.row].answer) for rollout in rollouts]
     offered |= {"trainer_state": trainer_state, "log_metric": log_metric, "log_extra": log_extra}
 

@@ -1,7 +1,6 @@
 """Finds the user's functions, which are named as file.py:function or package.module:function."""
 
 import ast
-import hashlib
 import importlib
 import importlib.util
 import sys
@@ -14,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from plaingrpo import UserError
+from plaingrpo.chat.source import file_digest
 from plaingrpo.console import users_code
 
 Function = Callable[..., Any]
@@ -60,7 +60,7 @@ class Finder:
             raise UserError(f"{where}: expected file.py:function or package.module:function{others}")
 
         for file in _with_helpers(_file_of(module)):
-            digest = _digest(file)
+            digest = file_digest(file)
             _DIGEST_AS_IMPORTED[file] = digest
             if self.digests.setdefault(file.name, digest) != digest:  # Another file has its name.
                 self.digests[f"{file.parent.name}/{file.name}"] = digest
@@ -112,10 +112,6 @@ def _file_of(module: ModuleType) -> Path:
     return Path(getattr(module, "__file__", None) or "").resolve()
 
 
-def _digest(file: Path) -> str:
-    return hashlib.sha256(file.read_bytes()).hexdigest()
-
-
 def _with_helpers(first: Path) -> list[Path]:
     """A file, and all of the user's own that it imports. It is read, since a function may import late."""
     files = [first] if first.is_file() else []
@@ -153,7 +149,7 @@ def _files_along(folders: Sequence[Path], parts: list[str]) -> Iterator[Path]:
 
 def _forget_edited_modules() -> None:
     """Python imports a helper once, so a later run in this process would not run the file that it records."""
-    if all(file.is_file() and _digest(file) == digest for file, digest in _DIGEST_AS_IMPORTED.items()):
+    if all(file.is_file() and file_digest(file) == digest for file, digest in _DIGEST_AS_IMPORTED.items()):
         return
     for name, module in list(sys.modules.items()):
         if _file_of(module) in _DIGEST_AS_IMPORTED and not name.startswith(("__main__", "plaingrpo")):

@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Sequence
 from typing import Any
 
 from plaingrpo import UserError, rewards
-from plaingrpo.chat.cells import fold
 from plaingrpo.collate import Rollout
 from plaingrpo.config import Config
 from plaingrpo.console import excerpt, users_code
@@ -17,11 +16,8 @@ from plaingrpo.data.rows import LARGEST
 from plaingrpo.rewards.arguments import (
     BUILT_IN,
     JUDGES,
-    OF_TRL,
     OF_VERL,
-    ON_REQUEST,
     call_as_verl,
-    has_answers,
     is_verls,
     named_parameters,
     trls_arguments,
@@ -61,9 +57,9 @@ class Scorer:
     def check(self, data: Data) -> None:
         """Refuse, before any training, a reward that this data cannot feed."""
         for name, function in self.functions.items():
-            offered = _offered(function, data)
+            offered = OF_VERL if is_verls(function) else trls_arguments(function, [], data, self._cfg, None)
             for parameter in named_parameters(function).values():
-                if parameter.default is parameter.empty and fold(parameter.name) not in offered:
+                if parameter.default is parameter.empty and parameter.name not in offered:
                     raise UserError(
                         f"the reward {name!r} needs {parameter.name!r}, but {data.name} has only "
                         f"{excerpt(', '.join(data.columns), 200)}. Add that column, set --answer_column, or "
@@ -110,18 +106,6 @@ class Scorer:
             for n, value in enumerate(_as_list(result, len(rollouts), where[name])):
                 scores[n][name] = _as_score(value, weight, where[name])
         return scores
-
-
-def _offered(function: Function, data: Data) -> set[str]:
-    """The parameters that we can fill."""
-    if is_verls(function):
-        return set(OF_VERL)
-    offered = {*OF_TRL, *ON_REQUEST, *map(fold, data.columns)} - {"prompt"}
-    if has_answers(data):
-        offered.add("answer")
-    elif function in JUDGES:  # an empty column of that name is no use to it
-        offered.discard("answer")
-    return offered
 
 
 async def _as_users_code(result: Awaitable[Any], where: str) -> Any:

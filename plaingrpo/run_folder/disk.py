@@ -10,12 +10,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import accumulate, count
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
-from plaingrpo import UserError
+from plaingrpo import Json, UserError
 from plaingrpo.console import is_interactive
 
 LOGS = ("metrics.jsonl", "rollouts.jsonl", "updates.jsonl")
@@ -148,7 +147,7 @@ def checkpoints(folder: Path) -> list[Path]:
 # ---------------------------------------------------------------------------- the logs
 
 
-def append(path: Path, records: Iterable[dict[str, Any]]) -> None:
+def append(path: Path, records: Iterable[Json]) -> None:
     text = "".join(json.dumps(record, allow_nan=False) + "\n" for record in records)
     with writing(path), path.open("ab") as file:
         file.write(text.encode())

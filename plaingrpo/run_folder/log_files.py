@@ -4,13 +4,21 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from plaingrpo import UserError
+from plaingrpo import Json, UserError
 from plaingrpo.run_folder.run_file import read_run
 
-_Record = dict[str, Any]
 _HEAD = re.compile(rb'\{"step": (?P<step>\d+), "mode": "(?P<mode>\w+)"')  # how we begin every line
+
+
+# A later turn's keys, and the columns that hold the same for first turns.
+_COLUMNS = {
+    "ids": "completion_ids",
+    "completion": "completions",
+    "logps": "logps",
+    "finish_reason": "finish_reasons",
+    "token_advantages": "token_advantages",
+}
 
 
 def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
@@ -25,7 +33,7 @@ def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
             offset += len(line)
 
 
-def _parse(path: Path, offset: int, line: bytes) -> _Record:
+def _parse(path: Path, offset: int, line: bytes) -> Json:
     try:
         record = json.loads(line)
         return {"step": record["step"], "mode": record["mode"]} | dict(record)
@@ -33,7 +41,7 @@ def _parse(path: Path, offset: int, line: bytes) -> _Record:
         raise UserError(f"{path} is damaged at byte {offset}: {error}") from error
 
 
-def metrics(folder: Path, name: str = "metrics.jsonl") -> list[_Record]:
+def metrics(folder: Path, name: str = "metrics.jsonl") -> list[Json]:
     path = folder / name
     return [_parse(path, offset, line) for offset, line in _lines(path)]
 
@@ -44,18 +52,13 @@ def scored_since(folder: Path) -> int:
     return earlier[-1]["until"] + 1 if earlier else 0
 
 
-def comparable(folder: Path, name: str = "metrics.jsonl") -> list[_Record]:
-    """The records, without any scores from before the reward functions were changed."""
+def comparable(folder: Path, name: str = "metrics.jsonl") -> list[Json]:
+    """The records since the reward functions were last changed, since any metric may be a score."""
     since = scored_since(folder)
-    records = metrics(folder, name)
-    for record in records:
-        if record["step"] < since:
-            for key in [key for key in record if "reward" in key or "pass@" in key]:
-                del record[key]
-    return records
+    return [record for record in metrics(folder, name) if record["step"] >= since]
 
 
-def curves(folder: Path) -> list[_Record]:
+def curves(folder: Path) -> list[Json]:
     """The records, with each update's own numbers in place of their means where the run has logged them."""
     updates = {record["step"]: record for record in comparable(folder, "updates.jsonl")}
     rest = [x for x in comparable(folder) if x["mode"] == "eval" or x["step"] not in updates]
@@ -70,9 +73,9 @@ def evaluation_words(folder: Path) -> str:
     return f"{words} since the rewards changed, after update {since - 1}" if since else words
 
 
-def first_and_last(records: list[_Record], name: str) -> list[str]:
+def first_and_last(records: list[Json], name: str) -> list[str]:
     """A metric's first and last value, as text. Fewer, if it has fewer than two."""
-    values = [f"{record[name]:.3f}" for record in records if record.get(name) is not None]
+    values = [f"{record[name]:.3f}" for record in records if isinstance(record.get(name), int | float)]
     return [values[0], values[-1]] if len(values) > 2 else values
 
 
@@ -94,30 +97,25 @@ class Rollouts:
         record = _parse(self._path, offset, line)
         return int(record["step"]), record["mode"]
 
-    def groups(self, step: int) -> Iterator[_Record]:
-        """A step's lines, in one shape whatever their format: each later turn has its whole `prompt_ids`."""
+    def groups(self, step: int) -> Iterator[Json]:
+        """A step's lines."""
         with self._path.open("rb") as file:
             for offset in self.offsets[step]:
                 file.seek(offset)
-                group = _parse(self._path, offset, file.readline())
-                if group.get("later_turns"):
-                    group["later_turns"] = [later_turns(group, n) for n in range(len(group["later_turns"]))]
-                yield group
+                yield _parse(self._path, offset, file.readline())
 
 
-def later_turns(group: _Record, n: int) -> list[_Record]:
-    """The turns after the first of a group's rollout n, each with its whole `prompt_ids`.
+def turns_of(group: Json, n: int) -> list[Json]:
+    """The turns of a group's rollout n, all in one shape, and each with its whole `prompt_ids`.
 
-    A turn's prompt is the turn before it and then the `message_ids`, so only those are stored. A turn holds
-    its own `prompt_ids` only in format 1, or if the program built that prompt in another way.
+    The first is stored in the group's columns. A later one's prompt is the turn before it and then its
+    `message_ids`. It holds its own `prompt_ids` only in format 1, or if the program built them another way.
     """
-    stored = group["later_turns"][n] if group.get("later_turns") else None
-    before = {"prompt_ids": group["prompt_ids"], "ids": group["completion_ids"][n]}
-    turns = []
-    for turn in stored or []:
-        whole = dict(turn)
-        if "message_ids" in whole:
-            whole["prompt_ids"] = before["prompt_ids"] + before["ids"] + whole.pop("message_ids")
-        turns.append(whole)
-        before = whole
+    turns: list[Json] = [{"prompt_ids": group.get("prompt_ids")}]
+    turns[0] |= {key: group[column][n] for key, column in _COLUMNS.items() if group.get(column)}
+    later = group["later_turns"][n] if group.get("later_turns") else None
+    for turn in later or []:
+        before = turns[-1]
+        prompt = turn.get("prompt_ids") or before["prompt_ids"] + before["ids"] + turn["message_ids"]
+        turns.append(turn | {"prompt_ids": prompt})
     return turns

@@ -2,13 +2,16 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
-from plaingrpo import UserError
-from plaingrpo.run_folder.migration import migrated
+from plaingrpo import Json, UserError
 
 FORMAT_VERSION = 2  # of a run folder: its config, logs and checkpoints
+
+
+_ARGUMENT = re.compile(r"(\w+)=(\[.*?\]|[^,]+)")
 
 
 def check_format(version: object, path: Path) -> None:
@@ -22,24 +25,24 @@ def is_run(folder: Path) -> bool:
     return "format_version" in _read(folder / "config.json")
 
 
-def read_run(folder: Path) -> dict[str, Any]:
+def read_run(folder: Path) -> Json:
     """The content of a run's config.json."""
     path = folder / "config.json"
     config = _read(path)
     if "format_version" in config:
         check_format(config["format_version"], path)
         if isinstance(config.get("inputs"), dict):
-            return migrated(after_a_move(config, folder))
-    if not path.is_file():
-        why = "it has no config.json" if folder.is_dir() else "there is no such folder"
-    elif "model_type" in config:
-        why = "it holds a model, which a new run takes as --model"
-    else:
-        why = "no run wrote its config.json (a new run takes a recipe as --config)"
-    raise UserError(f"{folder} is no run folder: {why}. Name the folder that has the run's metrics.jsonl.")
+            arguments = config["inputs"].get("arguments") or ""
+            if isinstance(arguments, str):  # a stored run may have the text ", model=model, reward=[a, b]"
+                config["inputs"]["arguments"] = dict(_ARGUMENT.findall(arguments))
+            return after_a_move(config, folder)
+    raise UserError(
+        f"{folder} is no run folder: it has no config.json that a run wrote. Name the folder that has the "
+        "run's metrics.jsonl. A new run takes a model as --model, and a recipe as --config."
+    )
 
 
-def after_a_move(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+def after_a_move(config: Json, folder: Path) -> Json:
     """The config, with each path that led into the run's folder leading to where that folder is now.
 
     A golden run holds its own model, data and reward, so it opens anywhere.
@@ -60,7 +63,7 @@ def after_a_move(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     return {name: moved(value) for name, value in config.items()}
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path) -> Json:
     """Empty if the file is absent, or is someone else's and holds no mapping."""
     if not path.is_file():
         return {}

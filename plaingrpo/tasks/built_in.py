@@ -9,11 +9,10 @@ from dataclasses import fields, replace
 from itertools import combinations_with_replacement
 from typing import Any
 
-from plaingrpo import UserError
+from plaingrpo import Json, UserError, Values
 from plaingrpo.program import Program
 
-_Values = dict[str, Any]  # options, a row, or an example for `collate`
-_Split = tuple[list[_Values], list[_Values]]  # training rows and held-out rows
+_Split = tuple[list[Json], list[Json]]  # training rows and held-out rows
 
 _SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SCORED_EXACTLY = {"reward": ["exact"], "per_device_eval_batch_size": 1024, "eval_greedy": True}
@@ -32,7 +31,7 @@ class BuiltIn:
     def __init__(self, program: Program) -> None:
         self.program = program
 
-    def recipe(self) -> _Values:
+    def recipe(self) -> Values:
         """The options that it sets."""
         return {}
 
@@ -56,12 +55,12 @@ class Tiny(BuiltIn):
     def wrong_reply(self, rng: random.Random) -> str:
         raise NotImplementedError
 
-    def examples(self, data: Any, steps: int, seed: int) -> list[list[_Values]]:
+    def examples(self, data: Any, steps: int, seed: int) -> list[list[Json]]:
         """The examples for each step of the warm-up, from the Data of the task's own training rows."""
         rng = random.Random(seed)
         _, share_right = self.warm_up()
 
-        def example(row: int) -> _Values:
+        def example(row: int) -> Json:
             problem = data[row]
             reply = problem.answer if rng.random() < share_right else self.wrong_reply(rng)
             prompt = list(problem.ids)
@@ -82,7 +81,7 @@ class Tiny(BuiltIn):
 class Sort(Tiny):
     """Sort four digits. The program defines this task, and here it is only adapted."""
 
-    def recipe(self) -> _Values:
+    def recipe(self) -> Values:
         sort = self.program.head.SORT
         values = vars(sort)
         chosen = {x.name: values[x.name] for x in fields(sort) if values[x.name] != x.default}
@@ -103,10 +102,10 @@ class Sort(Tiny):
     def warm_up(self) -> tuple[int, float]:
         return self.program.module.WARM_UP_STEPS, self.program.module.SHARE_RIGHT
 
-    def examples(self, data: Any, steps: int, seed: int) -> list[list[_Values]]:
+    def examples(self, data: Any, steps: int, seed: int) -> list[list[Json]]:
         grpo = self.program.module
         task = replace(grpo.sort_tasks()[0], prompts=[row["prompt"] for row in data.rows])
-        return list(grpo.sort_examples(task, steps, seed))
+        return grpo.sort_examples(task, steps, seed)
 
 
 # ---------------------------------------------------------------------------- shapes
@@ -121,7 +120,7 @@ class Shapes(Tiny):
 
     has_vision = True
 
-    def recipe(self) -> _Values:
+    def recipe(self) -> Values:
         return {
             **_TINY,
             "max_completion_length": 4,
@@ -189,7 +188,7 @@ _SECRETS = "1234567"  # three guesses always suffice, but only for a binary sear
 class Guess(Tiny):
     """Find a secret number in three turns, from hints."""
 
-    def recipe(self) -> _Values:
+    def recipe(self) -> Values:
         return {
             **_TINY,
             "env": "higher_or_lower",
@@ -218,7 +217,7 @@ class Guess(Tiny):
         return "".join(f"{rng.choice(_SECRETS)}<eos>{hint}=" for hint in hints) + rng.choice(_SECRETS)
 
 
-def higher_or_lower(row: _Values, conversation: list[_Values]) -> str | None:
+def higher_or_lower(row: Json, conversation: list[Json]) -> str | None:
     """Its environment. The reward checks the last guess."""
     guess = conversation[-1]["content"]
     if guess == row["answer"]:
@@ -232,7 +231,7 @@ def higher_or_lower(row: _Values, conversation: list[_Values]) -> str | None:
 class Addition(BuiltIn):
     """Add two numbers of two digits."""
 
-    def recipe(self) -> _Values:
+    def recipe(self) -> Values:
         return {
             "model": _SMOLLM,
             "system_prompt": "",
@@ -261,7 +260,7 @@ class Addition(BuiltIn):
 class Gsm8k(BuiltIn):
     """Word problems from the hub (Cobbe et al. 2021)."""
 
-    def recipe(self) -> _Values:
+    def recipe(self) -> Values:
         return {
             "model": _SMOLLM,
             "train_file": "hf://datasets/openai/gsm8k/main/train-00000-of-00001.parquet",
@@ -291,5 +290,5 @@ def task_of(cfg: Any) -> Any:
     return _TASKS.get(cfg.task, BuiltIn)(cfg.program)
 
 
-def recipes_of(program: Program) -> dict[str, _Values]:
+def recipes_of(program: Program) -> dict[str, Values]:
     return {name: kind(program).recipe() for name, kind in _TASKS.items()}

@@ -1,10 +1,10 @@
 """The one rule for options that the user has set, and that do nothing in this run."""
 
 import os
-from typing import Any
 
 import torch
 
+from plaingrpo import Values
 from plaingrpo.chat.chat import Chat
 from plaingrpo.config import Config
 from plaingrpo.config.options import as_flags, declared
@@ -16,7 +16,7 @@ from plaingrpo.data.replay import weighs_again
 _OF_UPDATES = "learning_rate lr_scheduler_type warmup_steps num_train_epochs gradient_accumulation_steps"
 
 
-def note_idle_options(cfg: Config, chat: Chat, found: dict[str, Any]) -> None:
+def note_idle_options(cfg: Config, chat: Chat, found: Values) -> None:
     """`found` says whether the run has these things, which may also have come as arguments of `train`."""
     present = vars(cfg) | found
     kind: type = type(cfg)

@@ -6,7 +6,7 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from plaingrpo import UserError
+from plaingrpo import Json, UserError
 from plaingrpo.chat.chat import Chat, under_options
 from plaingrpo.config import Config
 from plaingrpo.config.options import as_list
@@ -48,7 +48,7 @@ def open_tasks(
     """
     start = Path.cwd()  # the user's files may change directory as they load
     folder = Path(str(cfg.output_dir)).expanduser().absolute()
-    stored: dict[str, Any] = read_run(folder)["inputs"] if cfg.resume else {"reading": READING}
+    stored: Json = read_run(folder)["inputs"] if cfg.resume else {"reading": READING}
     reading = stored.get("reading", 1)
     chat = under_options(chat, cfg)
     if reading < THIRD_READING and not cfg.chat_template_date:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from plaingrpo import rewards
+from plaingrpo import Json, rewards
 from plaingrpo.chat.chat import Chat
 from plaingrpo.chat.messages import Messages
 from plaingrpo.chat.omissions import Omissions
@@ -83,33 +83,14 @@ class Task:
         part.rows = rows
         return part
 
-    @classmethod
-    def without_rewards(cls, cfg: Config, data: Data, tools: Toolbox | None) -> "Task":
-        """One that is only rolled out."""
-        return cls(data.chat, cfg, data, Functions(Scorer([], cfg), tools=tools))
-
     def __len__(self) -> int:
         return len(self.data)
-
-    @property
-    def epoch_size(self) -> int:
-        """In rows. A replay's file may give that of the run which it comes from."""
-        return self.data.epoch_size or len(self)
-
-    @property
-    def recorded_groups(self) -> int:
-        """How many groups a replay has. Otherwise 0."""
-        return len(self.data.groups)
 
     @property
     def has_episodes(self) -> bool:
         return bool(self._cfg.env or self.functions.env or self.functions.tools)
 
-    def recorded(self, rows: Sequence[int]) -> list[Rollout]:
-        """A replay's groups, with their rewards."""
-        return [rollout for row in rows for rollout in self.data.groups[row]]
-
-    def demonstrations(self) -> Demonstrations | list[list[dict[str, Any]]]:
+    def demonstrations(self) -> Demonstrations | list[list[Json]]:
         """The examples for each step of the warm-up: from --sft_file, or a tiny task's own, or none."""
         if isinstance(self.warm_up_data, Demonstrations):
             return self.warm_up_data
@@ -118,12 +99,12 @@ class Task:
         cfg = self._cfg
         task = built_in.task_of(cfg)
         steps = task.warm_up()[0] if cfg.sft_steps is None else cfg.sft_steps
-        return list(task.examples(self.warm_up_data, steps, cfg.seed))
+        return task.examples(self.warm_up_data, steps, cfg.seed)
 
     def prompt(self, rollout: Rollout) -> list[int]:
         """The ids that a rollout's next turn continues. Sampled ids are never tokenised again."""
         if self._plain:
-            return list(self._plain.prompt(rollout))
+            return self._plain.prompt(rollout)
         problem = self.data[rollout.row]
         if not rollout.turns:
             return list(problem.ids)

@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from plaingrpo import Json
 from plaingrpo.audit.card.gradient import Reader, gradient_of
 from plaingrpo.audit.card.objective import Objective, Update, bug
 from plaingrpo.audit.card.sampling import sampler_faults
@@ -22,7 +22,7 @@ from plaingrpo.audit.verdict import Finding
 from plaingrpo.model import save
 
 Train = Callable[[Job], object]
-Records = list[dict[str, Any]]
+Records = list[Json]
 _EVAL_PROMPTS = 6
 
 

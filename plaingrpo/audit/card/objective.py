@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from itertools import starmap
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from plaingrpo import Values
 from plaingrpo.audit import words
 from plaingrpo.audit.catalogue import BUG, CONVENTION, WIRING, Slots
 from plaingrpo.audit.compare import compare_results
@@ -43,13 +45,13 @@ class Update(NamedTuple):
 class Objective:
     """What is known so far of the trainer's."""
 
-    flags: dict[str, Any]
+    flags: Values
     found: Slots = field(default_factory=dict)  # where it differs from the flags
     first: Step | None = None  # the first update that was explained in full, which must stay explained
     misses: int = 0  # updates that the search could not explain
     other_flags: set[str] = field(default_factory=set)
 
-    def judge(self, update: Update, options: dict[str, Any]) -> list[Finding]:
+    def judge(self, update: Update, options: Values) -> list[Finding]:
         traces, fits, gives_all, has_stopped, is_clipped = update
         request = read_request(
             traces[0], _PRECISION, _LIKELIER, self.flags | {x: options[x] for x in _OF_THE_JOB}
@@ -113,5 +115,5 @@ class Objective:
         return step.but(trace=step.trace | {"logps_grad": expected}) if fits(expected) else step
 
     def as_flags(self) -> str:
-        flags = [words.brief_text_of(name, x) for name, x in self.found.items()]
-        return " ".join(flag for flag in [*flags, *self.other_flags] if flag.startswith("--"))
+        flags = starmap(words.flags_of, self.found.items())
+        return " ".join(filter(None, [*flags, *self.other_flags]))

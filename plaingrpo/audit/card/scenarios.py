@@ -5,10 +5,10 @@ import string
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from plaingrpo import Values
 from plaingrpo.core import word_tokenizer
 from plaingrpo.model import Transformer, read_config
 
@@ -42,7 +42,7 @@ class Job:
     prompts: list[str]
     eval_prompts: list[str]  # empty, unless the trainer is to evaluate after each update
     reward: Callable[[str, str], float | None]  # from a prompt and its completion
-    options: dict[str, Any]  # under TRL's names
+    options: Values  # under TRL's names
     resume_after: int | None  # the update after which to stop, and resume
 
 
@@ -50,7 +50,7 @@ class Job:
 class Scenario:
     """How a job differs from the plain one."""
 
-    changes: dict[str, Any] = field(default_factory=dict)  # to the options
+    changes: Values = field(default_factory=dict)  # to the options
     pad_id: int = PAD_ID
     in_prompt: str = ""
     stop_weight: float = 1.05  # in the output layer: about one token in eight is then EOS
@@ -65,7 +65,7 @@ class Scenario:
     blames: dict[str, str] = field(default_factory=dict)
 
     @property
-    def options(self) -> dict[str, Any]:
+    def options(self) -> Values:
         return _OPTIONS | self.changes
 
     def prompts(self, start: str) -> list[str]:
