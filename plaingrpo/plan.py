@@ -34,12 +34,6 @@ class Plan(Schedule):
         if cfg.dynamic_sampling and self.steps and not recorded and rows == self.rows_in_batch:
             warn(f"--dynamic_sampling has no spare prompts, since each batch takes all {rows} rows.")
 
-    @property
-    def batches(self) -> int:
-        """How many the whole run samples."""
-        *_, last = super().portions(self.steps - 1)
-        return last.batch_number + 1
-
     def _steps_in_replay(self) -> int:
         epochs, rest = divmod(self._recorded // self.rows_in_batch, self.batches_in_epoch)
         available = epochs * self.steps_in_epoch + rest * self.uses_of_batch // self.portions_in_step

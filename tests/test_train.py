@@ -323,13 +323,18 @@ def test_epochs_set_the_length(base):
 
 @pytest.mark.parametrize(
     ("score", "stops", "why"),
-    [(0, True, "every group ties"), (0, False, "cut off"), (None, True, "returns None")],
+    [
+        (0, True, "100% of the groups tie"),
+        (0, False, "--max_completion_length"),
+        (None, True, "100% get None"),
+    ],
 )
-def test_a_run_that_cannot_learn_says_why_once(base, capsys, score, stops, why):
+def test_a_run_that_learns_nothing_says_why_once(base, capsys, score, stops, why):
     model = base["model"] if stops else write_model("endless", files={"generation_config.json": {}})
     run(base, model=model, reward=lambda completions, **_: [score] * len(completions), max_steps=12)
     out = capsys.readouterr().out
-    assert out.count("cannot learn") == 1 and why in out
+    assert out.count(why) == 1
+    assert out.count("nothing was learned") == 1
 
 
 @pytest.mark.parametrize(

@@ -87,6 +87,8 @@ def newest_state(folder: Path) -> Path:
     found = disk.checkpoints(folder)
     if not found or not final.is_dir():
         return [final, *found][-1]
+    if run_file.read_run(folder).get("load_best_model_at_end"):
+        return final
     files = folder.glob("*/*model.safetensors")  # in final/, adapter/ and base/
     written = {_digest(file, name) for file in files for name in tensor_names(file)}
     saved = Checkpoint(found[-1]).files

@@ -16,6 +16,7 @@ from plaingrpo.config import Config
 from plaingrpo.console import Interrupted, write
 from plaingrpo.ranks.ranks import Ranks
 from plaingrpo.run_folder import disk
+from plaingrpo.run_folder.outcome import best_step
 
 _NOT_SAVED = "The last update could not be saved"
 
@@ -91,8 +92,10 @@ class Saver:
         self.on_disk = snapshot.name
         self._is_saved = True
         if self.ranks.is_main and self.cfg.save_total_limit:
+            best = f"checkpoint-{best_step(self.folder)}"
             for old in disk.checkpoints(self.folder)[: -self.cfg.save_total_limit]:
-                disk.discard(old)
+                if old.name != best:
+                    disk.discard(old)
 
     # ------------------------------------------------------------------------ ending early
 

@@ -26,8 +26,7 @@ _EXAMPLES = """\
 python grpo.py                      learn to sort digits, offline
 python grpo.py --explain            follow one step with its real numbers
 python grpo.py --task addition      improve SmolLM2-135M at sums
-python grpo.py --model HuggingFaceTB/SmolLM2-135M-Instruct \\
-    --train_file data.csv --reward my.py:score
+python grpo.py --config examples/own-data.yaml --train_file data.csv
 python grpo.py --config recipe.yaml a TRL recipe
 python grpo.py --resume --output_dir runs/mine
 

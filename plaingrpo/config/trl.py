@@ -112,7 +112,6 @@ _ROWS: list[tuple[str, Rule, str]] = [
         "nothing is uploaded",
     ),
     ("bnb_4bit_quant_type use_bnb_nested_quant bnb_4bit_quant_storage", accept, "nothing is quantised"),
-    ("metric_for_best_model greater_is_better", accept, "final/ is always the last model"),
     ("vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg", accept, "there is no vespo loss"),
     ("entropy_target entropy_coef_min entropy_coef_max entropy_coef_delta", accept, "use --entropy_coef"),
     # ---- accepted only if they ask for what we do
@@ -129,7 +128,6 @@ _ROWS: list[tuple[str, Rule, str]] = [
     ("push_to_hub log_completions_hub_repo", only(False), "upload final/ yourself, with `hf upload`"),
     ("deepspeed parallelism_config", only("", False, []), "the only sharding is --fsdp"),
     ("accelerator_config", only({}), "start several ranks with torchrun"),
-    ("load_best_model_at_end", only(False), "`plaingrpo export` makes a model of any checkpoint"),
     ("auto_find_batch_size", only(False), "set --per_device_train_batch_size"),
     ("neftune_noise_alpha", only(0), "it is for supervised training"),
     ("ignore_data_skip", only(False), "a resumed run goes on where it stopped"),

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from torch import Tensor
@@ -18,6 +19,7 @@ from plaingrpo.journal.rollouts import write_rollouts
 from plaingrpo.ranks.ranks import Ranks
 from plaingrpo.rewards.arguments import inputs_of
 from plaingrpo.run_folder import json_values
+from plaingrpo.run_folder.outcome import standard_error
 from plaingrpo.tasks.task import Task
 
 _TIMINGS = ("runtime", "samples_per_second", "steps_per_second")
@@ -74,13 +76,15 @@ class Evaluation:
 
     def add(self, rollouts: list[Rollout], batch: Batch, logps: Tensor, entropy: Tensor, loss: Any) -> None:
         task = self._task
-        later = {"greedy_reward", *_TIMINGS, *self._ks}
+        later = {"greedy_reward", "reward_stderr", *_TIMINGS, *self._ks}
         for label in {_ALL, task.label}:
             tally = self._tallies[label]
             tally.add_rollouts(rollouts, task.has_episodes, later)
             tally.add_tokens(batch, logps, entropy, loss)
             tally.keep("loss", float(loss.total) / self._rows[label], sum)
             for group in groups_of(rollouts):
+                rewards = [rollout.reward for rollout in group if rollout.reward is not None]
+                tally.keep("reward_stderr", fmean(rewards) if rewards else None, standard_error)
                 self._add_pass_at_k(tally, group)
         if self.ranks.is_main:
             head: Json = {"step": self.step, "mode": "eval"}

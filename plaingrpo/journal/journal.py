@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from plaingrpo import UserError
+from plaingrpo.checkpoints.checkpoint import Checkpoint
 from plaingrpo.checkpoints.model_folders import set_models_aside, write_models
 from plaingrpo.checkpoints.own_state import own_state, refuse_lost_state, restore_state, variables_of
 from plaingrpo.checkpoints.resume_command import how_to_continue, python_line
@@ -29,6 +30,7 @@ from plaingrpo.models.lora import refuse_frozen_twins
 from plaingrpo.plan import Plan
 from plaingrpo.ranks.ranks import Ranks
 from plaingrpo.run_folder import disk, run_file, scripts
+from plaingrpo.run_folder.outcome import best_metric, best_step
 from plaingrpo.tasks.task import Task
 
 
@@ -69,6 +71,7 @@ class Journal(ExitStack):
         if any(theirs != inputs for theirs in ranks.gather(inputs)):
             raise UserError("the ranks see different models, data or reward files: give every node the same")
         say("\n".join([*summary.recipes(cfg), *summary.setting(cfg, plan, ranks.trainers)]))
+        say(summary.hardware(cfg, model, self._config["dtype"]))
 
         if ranks.is_main:
             self.enter_context(folder.claimed(cfg, self._config, task.chat, self._start))
@@ -279,17 +282,27 @@ class Journal(ExitStack):
         published = self.logs.publish("eval", record)
         if not self._has_own_state():
             self._mark_and_save_if_due()
+        if self._cfg.load_best_model_at_end and best_metric(self._config) not in published:
+            names = ", ".join(name for name in published if name.startswith("eval_"))
+            raise UserError(f"--metric_for_best_model {self._cfg.metric_for_best_model} is none of: {names}")
+        if self._best_step() == self.step:
+            self._saver.save()
         return published
+
+    def _best_step(self) -> int | None:
+        return self._ranks.from_main(best_step(self._folder) if self._ranks.is_main else None)
 
     def finish(self) -> None:
         """Write final/ and the adapter, and sum the run up."""
         self.logs.bar.close()
         seconds = time.perf_counter() - self._began
+        best = self._best_step()
+        if best and (self._ranks.is_main or self._ranks.shards):  # those that write the model
+            self._training.restore(Checkpoint(self._folder / f"checkpoint-{best}"))
         write_models(self._folder, self._model, self._task.chat, self._config["model"], self._ranks)
         if self._ranks.is_main:
-            labels = [task.label for task in self._held_out]
             tools = self._config["tools"]
-            say(summary.closing(self._folder, self._plan.steps, seconds, self._warm_up_lines, labels, tools))
+            say(summary.closing(self._folder, self._plan.steps, seconds, self._warm_up_lines, tools))
 
     def _at_exit(self) -> None:
         self.__exit__(GeneratorExit, GeneratorExit(), None)

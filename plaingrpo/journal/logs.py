@@ -1,5 +1,6 @@
 """A run's records: measured during a step, and then sent to its log files, its trackers and the terminal."""
 
+import math
 import sys
 import time
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from tqdm import tqdm
 from plaingrpo import Json
 from plaingrpo.collate import Batch, Rollout
 from plaingrpo.config import Config
-from plaingrpo.console import say, warn
+from plaingrpo.console import say
 from plaingrpo.core import Record
 from plaingrpo.journal import summary, trackers
 from plaingrpo.journal.metrics import Tally, add_own, refuse_hiding
@@ -52,6 +53,8 @@ class Logs:
     def __post_init__(self) -> None:
         self.trackers: list[trackers.Tracker] = []
         self.bar: Any = None  # over the updates, once the loop has begun
+        self._latest: dict[str, Record] = {}  # of each mode, since this start
+        self._first_step = self.progress.step + 1
         self.start_step()
 
     def trainer_state(self) -> SimpleNamespace:
@@ -83,22 +86,24 @@ class Logs:
         progress = self.progress
         tally = Tally(self.cfg)
         tally.add_rollouts(rollouts, self.task.has_episodes, _OF_STEPS)
-        metrics = tally.summary()
-        self.note(metrics)
+        self.note(tally.summary())
         progress.num_tokens += sum(map(len, batch.prompt_ids + batch.completion_ids))
         if self.ranks.is_main:
             head = {"step": progress.step, "mode": "train", "epoch_size": self.plan.row_count}
             write_rollouts(self.folder, head, rollouts, batch, self.task.data)
-        why_it_cannot_learn = progress.streaks.add(rollouts, metrics, self.plan.batches)
-        if why_it_cannot_learn:
-            warn(why_it_cannot_learn)
 
     def end_measuring(self) -> None:
         """Call this once the weights have moved."""
         self.note(self.tally.summary())
         if self.ranks.world > 1:
             self.progress.note({"communication_time": self.ranks.seconds - self._communication_before})
-        self.progress.note({"step_time": time.perf_counter() - self._step_began})
+        seconds = time.perf_counter() - self._step_began
+        self.progress.note({"step_time": seconds})
+        left = self.plan.steps - self.progress.step
+        if left and self.progress.step == self._first_step:
+            evaluating = self._latest.get("eval", {}).get("eval_runtime", 0)
+            rest = left * seconds + math.ceil(left / self.plan.cfg.eval_steps) * evaluating
+            say(f"At this pace, the rest of the run takes about {rest / 60:,.1f} minutes.")
 
     def add_own(self, record: Record) -> None:
         """Keep whatever an edit has added to the loop's record."""
@@ -125,6 +130,10 @@ class Logs:
         has_few_records = self.plan.steps / max(self.cfg.logging_steps, 1) <= _FEW_RECORDS
         if split == "eval" or self.cfg.disable_tqdm or has_few_records:
             say(summary.line(record))
+        if split not in self._latest:
+            group_size = self.cfg.num_generations_eval if split == "eval" else None
+            say(summary.outlook(record, group_size or self.cfg.num_generations))
+        self._latest[split] = record
         if record.get("reward") is not None:
             self.bar.set_postfix_str(f"reward {record['reward']:.3f}", refresh=False)
         return record

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 
 from plaingrpo import Json
 from plaingrpo.journal.metrics import SAMPLER_GAP, Sums, add_sums, means
-from plaingrpo.journal.streaks import Streaks
 
 _LATEST = ("grad_norm", "learning_rate")  # as in TRL, a record has their last value and not their mean
 
@@ -17,7 +16,6 @@ class Progress:
     step: int = 0  # updates done
     evaluated: bool = False  # after the last of them
     num_tokens: int = 0
-    streaks: Streaks = field(default_factory=Streaks)
     log_sizes: dict[str, int] = field(default_factory=dict)  # in bytes
     warm_up_losses: None = None  # a checkpoint from inside the warm-up has these in place of the rest
 
@@ -32,7 +30,8 @@ class Progress:
     @staticmethod
     def from_json(saved: Json) -> "Progress":
         """A checkpoint may hold every update's numbers in `unlogged`, so they are noted again one by one."""
-        progress = replace(Progress(**saved), streaks=Streaks(**saved["streaks"]), unlogged={})
+        saved.pop("streaks", None)  # stored runs have this, and nothing reads it
+        progress = replace(Progress(**saved), unlogged={})
         for name, values in saved["unlogged"].items():
             for value in values or [math.nan]:
                 progress.note({name: value})

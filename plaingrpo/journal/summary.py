@@ -1,7 +1,9 @@
 """What a run prints: its plan, a line for a record, and the summary at the end."""
 
-from itertools import islice
+import shutil
 from pathlib import Path
+
+import torch
 
 from plaingrpo import Json, variants
 from plaingrpo.checkpoints.resume_command import python_command
@@ -9,21 +11,25 @@ from plaingrpo.config import Config
 from plaingrpo.config.options import as_flags
 from plaingrpo.config.presets import PRESETS
 from plaingrpo.console import count, excerpt
+from plaingrpo.model import Transformer
 from plaingrpo.plan import Plan
 from plaingrpo.run_folder import log_files
+from plaingrpo.run_folder.outcome import Outcome
 from plaingrpo.tasks.built_in import task_of
 
 _SHOWN = {  # a record's metrics that are printed, and their words
     "reward": "reward",
+    "reward_stderr": "±",
     "greedy_reward": "greedy",
     "completions/mean_length": "length",
     "entropy": "entropy",
     "kl": "KL",
     "grad_norm": "grad norm",
 }
-_EXAMPLES = 4  # evaluation prompts in the summary
-_PROMPT_WIDTH = 76
-_REPLY_WIDTH = 52
+
+
+_TEXT_WIDTH = 100  # of a question or an answer
+_NEARLY_ALL = 0.9  # of the answers
 
 
 # ---------------------------------------------------------------------------- at the start
@@ -47,6 +53,17 @@ def setting(cfg: Config, plan: Plan, ranks: int) -> list[str]:
     if replaced:
         lines.append(f"Equations: plaingrpo/variants.py stands in for {', '.join(replaced)}.")
     return lines
+
+
+def hardware(cfg: Config, model: Transformer, dtype: str) -> str:
+    line = f"Device: {model.device}, in {dtype}."
+    has_gpu = shutil.which("nvidia-smi") or torch.cuda.device_count()
+    if has_gpu and not cfg.device and not torch.cuda.is_available():
+        line += (
+            f" An NVIDIA GPU seems to be present, but torch {torch.__version__} cannot use it: install a "
+            "build of torch that suits your driver."
+        )
+    return line
 
 
 def equation(number: int) -> str:
@@ -78,6 +95,20 @@ def line(record: Json) -> str:
     return f"step {record['step']:>4} {record['mode']:<5}  " + "  ".join(values)
 
 
+def outlook(record: Json, group_size: int) -> str:
+    """What a run's first record of each kind says of its chances."""
+    prefix = "eval_" if record["mode"] == "eval" else ""
+    cut_off = record.get(prefix + "completions/clipped_ratio", 0)
+    text = f"{cut_off:.0%} of the {'evaluated' if prefix else 'trained'} answers so far are cut off"
+    if record.get(prefix + "frac_unscored"):
+        text += f", {record[prefix + 'frac_unscored']:.0%} get None for a reward"
+    if group_size > 1:
+        text += f", and {record.get(prefix + 'frac_reward_zero_std', 0):.0%} of the groups tie"
+    if cut_off < _NEARLY_ALL:
+        return f"{text}."
+    return f"Note: {text}. A model can learn to be brief. If it needs room, raise --max_completion_length."
+
+
 # ---------------------------------------------------------------------------- at the end
 
 
@@ -93,49 +124,22 @@ def warm_up(cfg: Config, losses: list[float], seconds: float) -> list[str]:
     return [f"Warm-up: {steps} in {seconds:.0f} s on demonstrations, {detail}. It gave step 0."]
 
 
-def closing(
-    folder: Path, steps: int, seconds: float, warm_up: list[str], labels: list[str], tools: list[str] | None
-) -> str:
-    lines = ["", *_before_and_after(folder, steps), *warm_up]
+def closing(folder: Path, steps: int, seconds: float, warm_up: list[str], tools: list[str] | None) -> str:
+    outcome = Outcome(folder)
+    lines = ["\nThe first evaluation questions, sampled before and after GRPO:"] if outcome.examples else []
+    for example in outcome.examples:
+        for label, text in zip(("  ", "    before  ", "    after   "), example, strict=True):
+            lines.append(label + excerpt(text, _TEXT_WIDTH))
+    lines += ["", *warm_up]
     if steps:
         lines.append(f"GRPO: {count(steps, 'update')}, from rewards alone; {seconds:.0f} s since this start.")
-    lines += _evaluation_rewards(folder, labels)
+    if {record.get("grad_norm") for record in log_files.metrics(folder, "updates.jsonl")} == {0}:
+        lines.append(
+            "Note: no update had a gradient, as when every group ties, so nothing was learned. Check the "
+            "rewards in rollouts.jsonl, or try easier data, more --num_generations, or --sft_file."
+        )
+    lines += outcome.lines
     words = ["-m", "plaingrpo.generate", str(folder), *(f"--tools={tool}" for tool in tools or ())]
     lines.append(f"Talk to the model with this:\n  {python_command(words)}")
     lines.append(f"The model is in {folder / 'final'}, and the report in {folder / 'report.html'}.")
     return "\n".join(lines)
-
-
-def _before_and_after(folder: Path, steps: int) -> list[str]:
-    rollouts = log_files.Rollouts(folder, "eval")
-    if not steps or not {0, steps} <= rollouts.offsets.keys() or log_files.scored_since(folder):
-        return []
-    lines = ["The first evaluation prompts, sampled before and after GRPO:"]
-    pairs = zip(rollouts.groups(0), rollouts.groups(steps), strict=False)
-    for before, after in islice(pairs, _EXAMPLES):
-        lines.append(f"  {excerpt(before['prompt'], _PROMPT_WIDTH)}")
-        lines.append(f"    before  {_first_rollout(before)}")
-        lines.append(f"    after   {_first_rollout(after)}")
-    return [*lines, ""]
-
-
-def _first_rollout(group: Json) -> str:
-    text = group["completions"][0]
-    if "later_turns" in group:
-        for turn in group["later_turns"][0]:
-            text += f" [{turn['message']}] {turn['completion']}"
-    reward = "unscored" if group["rewards"][0] is None else f"{group['rewards'][0]:g}"
-    return f"{excerpt(text, _REPLY_WIDTH)}  (reward {reward})"
-
-
-def _evaluation_rewards(folder: Path, labels: list[str]) -> list[str]:
-    """`labels` are those of the held-out tasks. A lone one has none."""
-    kinds = {"eval_reward": "sampled", "eval_greedy_reward": "greedy"}
-    kinds |= {f"eval_{label}_reward": f"sampled, on {label}" for label in labels if label}
-    records = log_files.comparable(folder)
-    lines = []
-    for name, kind in kinds.items():
-        values = log_files.first_and_last(records, name)
-        if values:
-            lines.append(f"{log_files.evaluation_words(folder)}, {kind}: {' -> '.join(values)}")
-    return lines

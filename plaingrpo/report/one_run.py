@@ -11,8 +11,8 @@ from plaingrpo.report.charts import charts_of
 from plaingrpo.report.page import task_in_words, write_page
 from plaingrpo.report.samples import samples_of
 from plaingrpo.run_folder import log_files, run_file
+from plaingrpo.run_folder.outcome import Outcome
 
-_REWARDS = {"eval_greedy_reward": "Greedy", "reward": "Training reward"}
 _ALWAYS_SHOWN = "loss_type num_generations max_completion_length temperature learning_rate beta seed".split()
 
 
@@ -23,15 +23,14 @@ def write_report(folder: AnyPath) -> Path:
     """
     folder = Path(folder).expanduser()
     config = run_file.read_run(folder)
-    records = log_files.comparable(folder)
-    labels = {"eval_reward": log_files.evaluation_words(folder)} | _REWARDS
+    records = log_files.metrics(folder)
     return write_page(
         folder / "report.html",
         "run.html",
         title=folder.absolute().name,
         task=task_in_words(config),
         updates=records[-1]["step"] if records else None,
-        rewards={label: log_files.first_and_last(records, name) for name, label in labels.items()},
+        outcome=Outcome(folder),
         options=_options(settings_of(config, folder)),
         charts=charts_of([[log_files.curves(folder)]]),
         samples=samples_of(folder),

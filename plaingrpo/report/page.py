@@ -9,7 +9,7 @@ from markupsafe import Markup
 
 from plaingrpo import Json
 from plaingrpo.config.options import as_list
-from plaingrpo.console import count, escape, excerpt, shorten
+from plaingrpo.console import count, escape, excerpt, fold_repeats, shorten
 from plaingrpo.run_folder import disk
 
 _BUILT_IN_TASKS = {
@@ -44,7 +44,12 @@ def write_page(file: Path, template: str, **values: Any) -> Path:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"counted": count, "excerpt": excerpt, "shorten": shorten}
+    templates.filters |= {
+        "counted": count,
+        "excerpt": excerpt,
+        "shorten": shorten,
+        "fold_repeats": fold_repeats,
+    }
     disk.write(file, templates.get_template(template).render(values).encode())
     return Page(file)
 

@@ -14,7 +14,6 @@ _HEAD = re.compile(rb'\{"step": (?P<step>\d+), "mode": "(?P<mode>\w+)"')  # how 
 # A later turn's keys, and the columns that hold the same for first turns.
 _COLUMNS = {
     "ids": "completion_ids",
-    "completion": "completions",
     "logps": "logps",
     "finish_reason": "finish_reasons",
     "token_advantages": "token_advantages",
@@ -63,20 +62,6 @@ def curves(folder: Path) -> list[Json]:
     updates = {record["step"]: record for record in comparable(folder, "updates.jsonl")}
     rest = [x for x in comparable(folder) if x["mode"] == "eval" or x["step"] not in updates]
     return rest + list(updates.values())
-
-
-def evaluation_words(folder: Path) -> str:
-    """What to call the run's evaluation reward."""
-    is_held_out = read_run(folder)["inputs"].get("is_held_out", True)
-    since = scored_since(folder)
-    words = "Evaluation reward" if is_held_out else "Reward on the training rows"
-    return f"{words} since the rewards changed, after update {since - 1}" if since else words
-
-
-def first_and_last(records: list[Json], name: str) -> list[str]:
-    """A metric's first and last value, as text. Fewer, if it has fewer than two."""
-    values = [f"{record[name]:.3f}" for record in records if isinstance(record.get(name), int | float)]
-    return [values[0], values[-1]] if len(values) > 2 else values
 
 
 class Rollouts:

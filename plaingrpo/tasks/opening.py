@@ -199,6 +199,7 @@ def _check_options(cfg: Config, train: Data, held: list[Data], compute_metrics: 
         "compute_metrics": compute_metrics,
         "eval_steps": cfg.eval_steps,
         "eval_each_epoch": cfg.eval_each_epoch,
+        "load_best_model_at_end": cfg.load_best_model_at_end,
     }
     for name, is_set in for_evaluation.items():
         if is_set and not held:

@@ -17,7 +17,8 @@ def test_the_walkthrough():
         and numbers("reward", loss)[-1] > numbers("reward", loss)[0]
     )
     assert [x > 0 for x in numbers("clip_ratio/region_mean", clip)] == [False] * 4 + [True] * 2
-    assert "2 prompts × 8 = 16 completions" in plan and "cut off, and every group ties" in stuck
+    assert "2 prompts × 8 = 16 completions" in plan
+    assert "100% of the groups tie" in stuck
     assert min(numbers("kl", kl)) > 0 and numbers("clip_ratio/region_mean", kl) == [0] * 3
     assert "dapo [0.25, 0.25]\ndr_grpo [0.125, 0.125]" in weights
     assert scale.splitlines()[0] == scale.splitlines()[1] and tag == "[0.0] [1.0]\n"
