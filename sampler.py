@@ -109,8 +109,9 @@ def _decode(
     uniforms = _uniforms(seeds, how.max_new_tokens).to(hidden)  # [N, max_new_tokens]
     for step in range(how.max_new_tokens):
         tokens, logps = _draw(model.lm_head(hidden), uniforms[:, step], how)
-        for completion, token, logp in zip(completions, tokens.tolist(), logps.tolist(), strict=True):
-            completion.ids.append(token)
+        drawn = torch.stack([tokens.float(), logps], 1).tolist()  # in one read, since each waits for a GPU
+        for completion, (token, logp) in zip(completions, drawn, strict=True):
+            completion.ids.append(int(token))
             completion.logps.append(logp)
             completion.finish_reason = _finish_reason(completion.ids, how)
 
@@ -147,8 +148,7 @@ def _draw(logits: Tensor, uniforms: Tensor, how: Sampling) -> tuple[Tensor, Tens
 
     # A GPU adds out of order, so its CDF can rise, by rounding alone, at a token that has no probability.
     is_impossible = probs.gather(1, tokens) == 0
-    if is_impossible.any():
-        tokens = torch.where(is_impossible, probs.argmax(1, keepdim=True), tokens)
+    tokens = torch.where(is_impossible, probs.argmax(1, keepdim=True), tokens)
     return tokens[:, 0], probs.gather(1, tokens)[:, 0].log()
 
 

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from benchmarks.sides import Job, endless_model, measure
+from benchmarks.sides import Job, measure, stopping_model
 
 
 def main() -> None:
-    with endless_model() as model:
+    with stopping_model() as model:
         base = Job(prompts=1, prompt_tokens=64, new_tokens=32, steps=1, model=model)
         jobs = {
             "8 completions, 64 + 32 tokens": base,

@@ -23,7 +23,7 @@ def run(flags: str, folder: Path | None = None) -> tuple[list[dict[str, float]],
         folder = folder or Path(scratch)
         command = [sys.executable, "grpo.py", "--output_dir", str(folder), *flags.split()]
         started = time.perf_counter()
-        subprocess.run(command, check=True, capture_output=True, env=os.environ | {"OMP_NUM_THREADS": "2"})
+        subprocess.run(command, check=True, capture_output=True, env={"OMP_NUM_THREADS": "2", **os.environ})
         seconds = time.perf_counter() - started
         records = map(json.loads, Path(folder, "metrics.jsonl").read_text("utf-8").splitlines())
         return [record for record in records if record["mode"] == "eval"], seconds

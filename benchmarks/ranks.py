@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from benchmarks.sides import Job, endless_model, measure
+from benchmarks.sides import Job, measure, stopping_model
 
 
 def torchrun(ranks: int) -> list[str]:
@@ -16,7 +16,7 @@ def torchrun(ranks: int) -> list[str]:
 
 
 def main() -> None:
-    with endless_model() as model:
+    with stopping_model() as model:
         job = Job(prompts=4, prompt_tokens=40, new_tokens=32, threads=1, model=model)
         runs = {
             "1 rank": (job, []),

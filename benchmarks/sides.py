@@ -30,6 +30,7 @@ RELEASE = "d1d86ca"  # the commit that the side of this name runs
 WORDS = "the of and to in is that for with as on by from this have not are was but they".split()
 
 REPLY = WORDS[:12]
+NEVER_WRITTEN = "<empty_output>"
 
 Step = dict[str, float]  # "seconds", of which "sampling", and the completion "tokens"
 
@@ -50,6 +51,7 @@ class Job:
     sampler_ranks: int = 0
     fsdp: bool = False
     model: str = ""
+    stop: str = NEVER_WRITTEN  # the token that ends a completion
 
     def texts(self) -> list[str]:
         """Each word is one token."""
@@ -71,15 +73,15 @@ def peak_gigabytes() -> float:
 
 
 @contextmanager
-def endless_model() -> Iterator[str]:
-    """The model with a stop token that it never writes, so that every side samples the same amount."""
+def stopping_model(token: str = NEVER_WRITTEN) -> Iterator[str]:
+    """The model with this stop token. It never writes the default, so every side samples the same amount."""
     from plaingrpo.models.hub import model_folder  # here, so that the other sides do not import plaingrpo
 
     source = model_folder(MODEL, weights=True)
     with tempfile.TemporaryDirectory() as folder:
-        stop = json.loads((source / "vocab.json").read_bytes())["<empty_output>"]
+        stop = json.loads((source / "vocab.json").read_bytes())[token]
         changes = {name: {"eos_token_id": stop} for name in ("config.json", "generation_config.json")}
-        changes["tokenizer_config.json"] = {"eos_token": "<empty_output>"}
+        changes["tokenizer_config.json"] = {"eos_token": token}
         for file in source.iterdir():
             if file.name in changes:
                 settings = json.loads(file.read_bytes()) | changes[file.name]
@@ -170,7 +172,7 @@ def _plaingrpo(job: Job, folder: str, **options: Any) -> Iterator[Step]:
             break
 
 
-def _trl(job: Job, folder: str) -> Iterator[Step]:
+def _trl(job: Job, folder: str, **options: Any) -> Iterator[Step]:
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -203,6 +205,7 @@ def _trl(job: Job, folder: str) -> Iterator[Step]:
         max_steps=job.steps + 1,
         save_strategy="no",
         report_to="none",
+        **options,
     )
     rows = Dataset.from_dict({"prompt": job.texts()})
     Timed(job.model, never_ties, settings, rows, callbacks=[Clock()]).train()
@@ -226,23 +229,30 @@ def _transformers(job: Job, folder: str) -> Iterator[Step]:
             ids = model.generate(batch, attention_mask=torch.ones_like(batch), **how)
         sampled = _clock()
         new = ids.shape[1] - job.prompt_tokens
-        advantages = torch.linspace(-1, 1, job.group, device=job.device).repeat(job.prompts)
+        is_stop = ids[:, -new:] == model.generation_config.eos_token_id
+        mask = is_stop.cumsum(1) - is_stop.long() == 0  # up to the first stop token
+        advantages = torch.linspace(-1, 1, job.group, device=job.device).repeat(job.prompts)[:, None] * mask
         for rows, A in zip(ids.split(job.micro_batch), advantages.split(job.micro_batch), strict=True):
             with autocast():
                 logits = model(rows[:, :-1], logits_to_keep=new, use_cache=False).logits.float()
             losses = torch.nn.functional.cross_entropy(
                 logits.flatten(0, 1), rows[:, -new:].flatten(), reduction="none"
             )
-            ((losses.view(len(rows), new) * A[:, None]).sum() / (len(ids) * new)).backward()
+            ((losses.view_as(A) * A).sum() / mask.sum()).backward()
             del logits, losses
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        yield {"seconds": _clock() - started, "sampling": sampled - started, "tokens": len(ids) * new}
+        yield {"seconds": _clock() - started, "sampling": sampled - started, "tokens": int(mask.sum())}
 
 
 SIDES = {"plaingrpo": _plaingrpo, RELEASE: _plaingrpo, "plain": partial(_plaingrpo, kernels="plain")}
 SIDES |= {"TRL": _trl, "transformers": _transformers}
+# Its cache would otherwise take most of the machine's free memory.
+_PAGES = {"num_blocks": 256, "block_size": 64, "max_batch_tokens": 1024}
+SIDES["TRL-batching"] = partial(
+    _trl, use_transformers_continuous_batching=True, transformers_continuous_batching_config=_PAGES
+)
 
 
 def main(side: str, job: Job) -> None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from benchmarks.sides import RELEASE, REPLY, SIDES, Job, compare, endless_model
+from benchmarks.sides import NEVER_WRITTEN, RELEASE, REPLY, SIDES, Job, compare, stopping_model
 from plaingrpo.fast import products
 from plaingrpo.models.hub import open_source
 
@@ -18,6 +18,7 @@ WORKLOADS = {
     "few-shot": Job(prompts=2, prompt_tokens=570, new_tokens=32, steps=1),
     "shared": Job(prompts=4, prompt_tokens=540, shared_tokens=500, new_tokens=32, group=4, micro_batch=16),
     "episodes": Job(prompts=1, prompt_tokens=40, new_tokens=8, turns=6),
+    "uneven": Job(prompts=4, prompt_tokens=40, new_tokens=128, stop="."),
 }
 
 
@@ -65,13 +66,13 @@ def main() -> None:
     print(f"float32 GFLOP/s on {args.device}:", ", ".join(f"{k} {x / 1e9:.0f}" for k, x in peaks.items()))
     if "TRL" in args.sides and args.device == "cpu":
         print("On CPU only, TRL also projects prompts to the vocabulary. The transformers loop does not.")
-    with endless_model() as model:
-        for name in args.workloads:
+    for name in args.workloads:
+        with stopping_model(WORKLOADS[name].stop) as model:
             job = replace(WORKLOADS[name], threads=args.threads, device=args.device, model=model)
             job.steps = args.steps or job.steps
-            floor = necessary_flops(job) / max(peaks.values())
+            floor = necessary_flops(job) / max(peaks.values()) if job.stop == NEVER_WRITTEN else None
             sizes = f"{job.prompts} × {job.prompt_tokens} tokens, {job.turns} × {job.new_tokens} new"
-            print(f"\n{name}: {sizes}; float32 floor {floor:.1f} s")
+            print(f"\n{name}: {sizes}; " + (f"float32 floor {floor:.1f} s" if floor else "compare tokens/s"))
             # The others have no episodes, and need too much memory for 16 long rows at once.
             ours = ("plaingrpo", RELEASE, "plain")
             sides = [s for s in args.sides if s in ours or name not in ("shared", "episodes")]

@@ -1,6 +1,7 @@
 """GRPO in pure PyTorch. The reference's four files are plaingrpo.core, .model, .sampler and .collate."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -15,6 +16,9 @@ Json = dict[str, Any]  # a JSON object, such as a config.json, a line of a log o
 Values = dict[str, Any]  # options by name
 Tensors = dict[str, "Tensor"]  # by name
 AnyPath = str | os.PathLike[str]
+
+# PyTorch has no one type for this error. These are its words on CUDA, Linux, Windows and MPS.
+_NO_MEMORY = re.compile("(?i)out of memory|allocate memory|not enough memory|invalid buffer size")
 
 
 class UserError(ValueError):
@@ -31,8 +35,7 @@ def out_of_memory(what: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        text = str(error).lower()
-        if isinstance(error, RuntimeError) and "out of memory" not in text and "allocate memory" not in text:
+        if isinstance(error, RuntimeError) and not _NO_MEMORY.search(str(error)):
             raise
         raise UserError(f"out of memory. Lower {what}.") from error
 

@@ -239,6 +239,8 @@ class Policy(_Base):
     @out_of_memory(_WEIGHTS)
     def update(self, rate: float) -> None:
         super().update(rate)
+        if self.model.device.type == "mps":  # it keeps memory for each new shape, and ours keep changing
+            torch.mps.empty_cache()
 
     def sync_reference(self) -> None:
         """Move the reference's parameters a share of the way to the policy's."""

@@ -115,6 +115,11 @@ class HidesTopP(Steady):
         return super().add_turn(task, rollouts, seed, replace(how, top_p=0.9))
 
 
+class HidesMinP(Steady):
+    def add_turn(self, task, rollouts, seed, how):
+        return super().add_turn(task, rollouts, seed, replace(how, min_p=0.05))
+
+
 class DecaysTheRate(grpo.Policy):
     pass
 

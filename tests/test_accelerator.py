@@ -1,16 +1,20 @@
 """The paths that a GPU takes, on the pretend device of pretend.py."""
 
+import errno
 import os
+import stat
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from plaingrpo import models
+from plaingrpo import UserError, models, out_of_memory
 from plaingrpo.core import warm_up
 from plaingrpo.grpo import Config, log_probs
 from plaingrpo.ranks.ranks import join_ranks
 from plaingrpo.sampler import Sampling, sample
 
+import helpers
 from helpers import close, run, transformer
 from pretend import DEVICE, pretend
 
@@ -93,6 +97,7 @@ def gpu_settings():
         "convolutions": torch.backends.cudnn.allow_tf32,
         "cuDNN attention": torch.backends.cuda.cudnn_sdp_enabled(),
         "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "filling": torch.utils.deterministic.fill_uninitialized_memory,
         "workspace": os.getenv("CUBLAS_WORKSPACE_CONFIG"),
     }
 
@@ -104,7 +109,7 @@ def gpu_settings():
         ({"dtype": "bfloat16"}, {"products": True}),
         ({"dtype": "bfloat16", "tf32": False}, {"convolutions": False}),
         ({"tf32": True}, {"products": True}),
-        ({"full_determinism": True}, {"deterministic": True, "workspace": ":4096:8"}),
+        ({"full_determinism": True}, {"deterministic": True, "filling": False, "workspace": ":4096:8"}),
     ],
 )
 def test_a_gpus_settings_hold_for_the_span_of_a_run(options, changes, monkeypatch):
@@ -118,8 +123,9 @@ def test_a_gpus_settings_hold_for_the_span_of_a_run(options, changes, monkeypatc
 
 
 @pytest.mark.parametrize("options", [{"kernels": "plain"}, {"kernels": "fast"}])
-def test_full_determinism_changes_no_number_on_the_cpu(episodes, options, small_limits):
-    """It also fills new memory with NaN, so this shows that no twin reads any."""
+def test_full_determinism_changes_no_number_on_the_cpu(episodes, options, small_limits, monkeypatch):
+    """Here torch also fills new memory with NaN, so this shows that no twin reads any."""
+    monkeypatch.setattr(torch.utils, "deterministic", SimpleNamespace())
     run(episodes | options, full_determinism=True).assert_equal_up_to_rounding(run(episodes | options))
 
 
@@ -139,3 +145,68 @@ def test_under_bfloat16_frozen_matrices_are_stored_so_if_that_loses_nothing(base
 def test_tf32_on_a_cpu_gets_a_note(base, capsys):
     run(base, tf32=True, max_steps=1)
     assert "--tf32 does nothing" in capsys.readouterr().out
+
+
+def test_decoding_reads_from_the_device_once_a_token(monkeypatch):
+    reads = []
+    for tokens in (10, 50):
+        with pretend(monkeypatch) as counts:
+            model = transformer(dtype=torch.float32, twins=True).to(DEVICE)
+            sample(model, [[1, 2, 3], [4, 5]], range(2), Sampling(max_new_tokens=tokens))
+        reads.append(counts.syncs)
+    assert reads[1] - reads[0] == 40
+
+
+def test_plain_attention_asks_for_no_shared_heads_beside_a_mask(monkeypatch):
+    """On CUDA, those two together take the kernel whose memory is the square of the pack."""
+    attend = torch.nn.functional.scaled_dot_product_attention
+    heads = []
+
+    def spy(q, k, v, mask):
+        heads.append((q.shape[1], k.shape[1], v.shape[1]))
+        return attend(q, k, v, mask)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
+    transformer(num_attention_heads=4, num_key_value_heads=2)(torch.tensor([[1, 2, 3]]))
+    assert set(heads) == {(4, 4, 4)}
+
+
+def test_a_macs_gpu_needs_the_torch_that_multiplies_rightly(monkeypatch):
+    model = transformer()
+    monkeypatch.setattr(type(model), "device", torch.device("mps"))
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.13.0"))
+    with pytest.raises(ValueError, match=r"torch 2\.14"):
+        model(torch.tensor([[1]]))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="torch has only the older switch")
+@pytest.mark.parametrize("tf32", [True, False])
+def test_tf32_that_was_turned_on_by_torchs_newer_switch_is_put_back(tf32):
+    program = f"""
+import torch
+from plaingrpo.grpo import Config
+from plaingrpo.ranks.ranks import join_ranks
+torch.cuda.is_available = lambda: True
+torch.backends.fp32_precision = "tf32"
+with join_ranks(Config(tf32={tf32})):
+    print(torch.backends.cuda.matmul.fp32_precision)
+print(torch.backends.cuda.matmul.fp32_precision)
+"""
+    assert helpers.python("-c", program).stdout.split() == ["tf32" if tf32 else "ieee", "tf32"]
+
+
+@pytest.mark.parametrize(
+    "words", ["CUDA out of memory", "not enough memory: you tried", "Invalid buffer size: 9 GB"]
+)
+def test_each_systems_words_for_no_memory_name_the_flag(words):
+    with pytest.raises(UserError, match="--size"), out_of_memory("--size"):
+        raise RuntimeError(words)
+
+
+def test_a_file_system_that_cannot_sync_a_folder_still_takes_a_run(base, monkeypatch):
+    def sync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "fsync", sync)
+    assert run(base, max_steps=1).weights

@@ -4,6 +4,7 @@ import os
 import platform
 import signal
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -225,3 +226,47 @@ def join_beside_a_gpu(options):
 def test_a_run_on_the_cpu_asks_for_no_nccl_though_there_is_a_gpu(base):
     options = base | {"device": "cpu", "sampler_ranks": 1}
     assert [finish(process) for process in start_ranks(2, join_beside_a_gpu, options)] == [0, 0]
+
+
+def bytes_kept_for_backward(options):
+    """Of a pass over a few tokens, in which whole matrices would outweigh the activations."""
+    cfg = Config(**options)
+    with join_ranks(cfg) as ranks:
+        model, _ = open_model(cfg, None, ranks)
+        supervised.prepare(model, [], cfg, ranks)
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+            hidden = model(torch.tensor([[1, 2]]))
+        storages = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in kept}
+        weights = sum(p.numel() for p in model.layers.parameters())
+        assert sum(storages.values()) < 0.5 * weights  # a bfloat16 copy takes 2 bytes a weight
+        hidden.sum().backward()
+
+
+def test_in_bfloat16_no_rank_keeps_whole_matrices_for_backward(base):
+    model = helpers.write_model("wide", hidden_size=128, intermediate_size=512)
+    base |= {"model": str(model), "dtype": "bfloat16", "fsdp": True}
+    assert [finish(process) for process in start_ranks(2, bytes_kept_for_backward, base)] == [0, 0]
+
+
+@pytest.mark.parametrize("options", [{}, {"lora_r": 2, "beta": 0.1, "activation_checkpointing": True}])
+def test_in_bfloat16_sharding_changes_only_the_rounding(base, options):
+    base |= {"dtype": "bfloat16", "max_steps": 1, "per_device_train_batch_size": 4} | options
+    whole = helpers.run_on_ranks(2, base)
+    sharded = helpers.run_on_ranks(2, base, fsdp=True)
+    for name in ("entropy", "grad_norm"):
+        assert sharded.series(name) == pytest.approx(whole.series(name), rel=1e-5)
+
+
+def fail_with_a_stuck_exchange(options):
+    from plaingrpo.ranks import contact, sharding
+
+    contact._LAST_EXCHANGE = 4
+    sharding.Sharding.gathered_for_saving = lambda *_: time.sleep(1000)
+    for _ in grpo.train(Config(**options)):
+        break
+
+
+def test_a_last_save_that_gets_no_answer_ends_the_run(base):
+    base |= {"fsdp": True, "per_device_train_batch_size": 4, "output_dir": "out"}
+    assert [finish(process) for process in start_ranks(2, fail_with_a_stuck_exchange, base)] == [2, 2]

@@ -8,6 +8,7 @@ from plaingrpo import sampler
 from plaingrpo.fast import Memory
 from plaingrpo.sampler import Sampling, sample
 
+import helpers
 from helpers import close, plain_logps, table_model, transformer
 
 PROMPTS = [[1, 2, 3]] * 3 + [[4]] * 2 + [[5, 6, 7, 8, 9]] * 3
@@ -175,3 +176,9 @@ def test_a_broken_model_is_reported(temperature):
     model.norm.weight.detach().fill_(math.nan)
     with pytest.raises(ValueError, match="not finite"):
         draw(model, PROMPTS, max_new_tokens=2, temperature=temperature)
+
+
+def test_a_model_that_was_cast_to_bfloat16_still_gives_whole_ids():
+    model = helpers.transformer(vocab_size=1000).bfloat16()
+    [completion] = sample(model, [[1]], [0], Sampling(max_new_tokens=30))
+    assert any(token > 512 and token % 2 for token in completion.ids)  # which bfloat16 cannot hold

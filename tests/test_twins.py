@@ -17,7 +17,7 @@ from plaingrpo.collate import collate
 from plaingrpo.fast import Memory, decoding, products, recomputing, stepping_aside, tiled_head, twins
 from plaingrpo.grpo import Config, log_probs, train
 from plaingrpo.model import Transformer
-from plaingrpo.models import load
+from plaingrpo.models import load, make_trainable
 from plaingrpo.sampler import Sampling, sample
 
 import helpers
@@ -152,8 +152,6 @@ def test_the_decoding_twin_gives_the_same_logits(kind, small_limits, monkeypatch
     plain, fast = transformer(**shape), transformer(twins=True, **shape)
     for model in (plain, fast):
         model.layers[0].self_attn.k_proj.bias = None
-        model.layers[0].self_attn.k_norm.eps = None
-        model.layers[0].input_layernorm = nn.RMSNorm(16, elementwise_affine=False)
     twin = fast.for_decoding()
     assert twin is not fast and twin.for_decoding() is twin
     for ids in torch.arange(15).view(3, 5), torch.arange(15).view(3, 5).flip(1):
@@ -370,3 +368,62 @@ def test_a_gradient_hook_on_a_weight_acts_with_the_twins_on(small_limits, capsys
     for name in ("lm_head.weight", "layers.0.mlp.up_proj.weight"):
         close(after[name], 3 * before[name])
     assert not capsys.readouterr().out
+
+
+def in_bfloat16(lora_r=0, **shape):
+    model = transformer(dtype=torch.float32, twins=True, **shape)
+    make_trainable(model, Config(dtype="bfloat16", lora_r=lora_r))
+    return model
+
+
+def operations_of_one_token(model):
+    twin = model.for_decoding()
+    counts = []
+    for tokens in (2, 3):
+        with Launches() as launches:
+            sample(twin, [[1, 2, 3]] * 2 + [[4, 5]] * 2, range(4), Sampling(max_new_tokens=tokens))
+        counts.append(launches.count)
+    return counts[1] - counts[0]
+
+
+class Launches(TorchDispatchMode):
+    """Counts the operations that are no views, and the casts that copy."""
+
+    count = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        self.count += not function.is_view or (result is not args[0] and function.__name__ == "to.dtype")
+        return result
+
+
+def test_a_token_of_30_layers_takes_at_most_1000_operations_also_with_an_adapter():
+    plain = operations_of_one_token(in_bfloat16(num_hidden_layers=30))
+    assert plain <= 1000
+    assert operations_of_one_token(in_bfloat16(lora_r=2, num_hidden_layers=30)) <= 1.1 * plain
+
+
+@torch.no_grad()
+def test_an_adapter_too_small_for_bfloat16_still_acts_in_sampling():
+    model = in_bfloat16(lora_r=2, hidden_size=256, intermediate_size=256)
+    layer = model.layers[0].mlp.down_proj
+    layer.base.weight.copy_(1 + torch.rand(256, 256))  # from 1 to 2, bfloat16 has steps of 1/128
+    layer.lora_A.fill_(1)
+    layer.lora_B.fill_(2e-4)  # which moves each weight by a tenth of a step
+    merged = decoding._matrix(layer, torch.bfloat16)
+    moved = merged.float() - layer.base.weight.bfloat16()
+    close(moved.mean(1), torch.full((256,), 8e-4), 1e-4)
+
+
+def test_a_merged_adapter_samples_what_training_computes(small_limits, monkeypatch):
+    monkeypatch.setattr(decoding, "_is_copied", lambda *_: True)
+    model = transformer(twins=True, qkv_bias=True)
+    make_trainable(model, Config(lora_r=2, lora_target_modules=["q_proj", "v_proj", "down_proj"]))
+    for p in model.parameters():
+        if p.requires_grad:
+            nn.init.normal_(p, std=0.3)
+    [completion] = sample(model, [[1, 2, 3]], [0], Sampling(max_new_tokens=8))
+    close(
+        log_probs(model, [[1, 2, 3]], [completion.ids])[0][0],
+        torch.tensor(completion.logps, dtype=torch.float64),
+    )

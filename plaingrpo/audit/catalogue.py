@@ -33,6 +33,7 @@ class Part(NamedTuple):
 _Table = dict[str, dict[Any, Part] | Part]
 _SILENT = Part("", "")  # a choice that is never a finding
 _MOST = "most trainers"
+_ROUNDED = Part(BUG, "equal rewards get an advantage: their mean's rounding error, over a tiny epsilon")
 
 # ---------------------------------------------------------------------------- the advantage
 
@@ -105,9 +106,7 @@ ADVANTAGE: _Table = {
     },
     "tied_groups": {
         "zero": _SILENT,
-        "rounded": Part(
-            BUG, "equal rewards get an advantage: their mean's rounding error, over a tiny epsilon"
-        ),
+        "rounded": _ROUNDED,
     },
     "kl_in_rewards": Part("verl, as an option", "{} × a completion's summed k1 comes off its reward"),
     "kl_in_advantages": Part(
@@ -385,6 +384,8 @@ PARTS = ADVANTAGE | POLICY | KL | WEIGHTS
 
 # ---------------------------------------------------------------------------- around the objective
 
+ROUNDED_TIE = "tied_groups=rounded"  # most trainers with an epsilon of 1e-6 or less have it
+
 # The bugs that lie in a trainer's wiring, by the ids of their findings.
 WIRING = {
     "logps=no_temperature": "the temperature is missing from the log-probs",
@@ -408,6 +409,8 @@ WIRING = {
     "objective=changes": "the objective is not that of the first update",
     "objective=reference": "there is a KL term before any update: is the reference not the starting model?",
     "objective=unnamed": "the log-probs are right, but no known objective weighs them so",
+    ROUNDED_TIE: _ROUNDED.text,
+    "sampler=context": "some draws follow another context: are the KV cache and the positions right?",
     "sampler=stale": "the sampler has the weights from before an update",
     "sampler=temperature": "the sampler has another temperature than the one asked for",
     "sampler=truncated": "the sampler leaves out unlikely tokens: is top-k, top-p or min-p on by default?",

@@ -5,6 +5,7 @@ Shapes as in model.py, with P tokens in the longest prompt. S = H / K query head
 
 import math
 from contextlib import nullcontext
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +25,7 @@ class SharedCache(KVCache):
     def __init__(self, model: Transformer, rows: int, length: int) -> None:
         super().__init__(model, rows, length)
         self._device = model.device
+        self._dtype = model.norm.weight.dtype  # never bfloat16, in which the scores would be too coarse
         self._K = model.config.num_key_value_heads
         self._prompts: dict[int, Tensor] = {}  # for each layer, keys and values [2, prompts × K, P, D]
         self._own: dict[int, Tensor] = {}  # and [2, slots, K, capacity, D]
@@ -34,11 +36,10 @@ class SharedCache(KVCache):
         return bool(self._prompts)
 
     def store(self, layer: int, k: Tensor, v: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
-        new = torch.stack([k.to(self._dtype), v.to(self._dtype)])  # [2, B, K, T, D]
+        new = torch.stack([k, v]).to(self._dtype)  # [2, B, K, T, D]
         if layer in self._prompts:
-            B = len(k)
-            places = (position_ids - self._starts[:B])[:, None, :, None].expand_as(new)
-            own = self._own[layer][:, :B].scatter_(3, places, new)
+            places = self._places[:, None, :, None].expand_as(new)
+            own = self._own[layer][:, : len(k)].scatter_(3, places, new)
             return own[0], own[1]
         if not self._prompts:
             self._find_prompts(position_ids)
@@ -77,6 +78,7 @@ class SharedCache(KVCache):
         self._slot_of = list(range(len(slots)))
         self._live = list(range(len(slots)))
         self._live_slots = self._starts.new_tensor(self._live)
+        self._longest = 0  # no slot has more tokens of its own; 0 until that is known
         self._use_first(len(slots))
 
     def _move_live_to_front(self) -> None:
@@ -118,57 +120,63 @@ class SharedCache(KVCache):
         # A sequence may go on from the middle of a prompt, if its own prompt is the beginning of another.
         starts = self._starts[live].minimum(position_ids[:, :1])
         self._starts[live] = starts
-        self._make_room(int((position_ids - starts).max()) + 1)
         order = live.argsort()
+        self._places = (position_ids - starts)[order]  # [B, T], in the slots
+        # Counting the tokens spares a read from the device at each pass.
+        self._longest = self._longest + input_ids.shape[1] if self._longest else int(self._places.max()) + 1
+        if self._longest > self._capacity:
+            more = _GROWTH * math.ceil(self._longest / _GROWTH) - self._capacity
+            for layer, own in self._own.items():
+                self._own[layer] = F.pad(own, (0, 0, 0, more))
         return input_ids[order], position_ids[order]
 
     def from_slots(self, hidden: Tensor) -> Tensor:
         return hidden.index_select(0, self._live_slots)
 
-    def _make_room(self, tokens: int) -> None:
-        """Grow each slot to hold this many tokens."""
-        if tokens > self._capacity:
-            more = _GROWTH * math.ceil(tokens / _GROWTH) - self._capacity
-            for layer, own in self._own.items():
-                self._own[layer] = F.pad(own, (0, 0, 0, more))
-
     @property
     def _capacity(self) -> int:
         return next(iter(self._own.values())).shape[3]
 
-    def attention(self, position_ids: Tensor) -> "CachedAttention":
+    def attention(self, in_bfloat16: bool) -> "CachedAttention":
         """The plan for a forward pass on what `to_slots` returned."""
-        B, T = position_ids.shape
+        B, T = self._places.shape
         P = self._paths.shape[1]
-        starts = self._starts[:B]
-        in_prompt = torch.arange(P, device=self._device) < starts[:, :, None]
-        in_own = torch.arange(self._capacity, device=self._device) <= (position_ids - starts)[:, :, None]
+        in_prompt = torch.arange(P, device=self._device) < self._starts[:B, :, None]
+        in_own = torch.arange(self._capacity, device=self._device) <= self._places[:, :, None]
         visible = torch.cat([in_prompt.expand(B, T, P), in_own], 2)
-        return CachedAttention(self._prompts, self._by_prompt, self._by_slot, visible)
+        mask = torch.where(visible, 0.0, -math.inf)[:, None]
+        return CachedAttention(self._prompts, self._by_prompt, self._by_slot, mask, in_bfloat16)
 
 
+@dataclass
 class CachedAttention:
     """Attention to a prompt's keys and a slot's own, with one softmax over both."""
 
-    def __init__(self, prompts: dict[int, Tensor], by_prompt: Tensor, by_slot: Tensor, visible: Tensor):
-        self._prompts = prompts
-        self._by_prompt = by_prompt
-        self._by_slot = by_slot
-        self._mask = torch.where(visible, 0.0, -math.inf)[:, None]  # [B, 1, T, P + capacity]
+    _prompts: dict[int, Tensor]
+    _by_prompt: Tensor
+    _by_slot: Tensor
+    _mask: Tensor  # [B, 1, T, P + capacity] 0 or -∞, to add to the scores
+    _in_bfloat16: bool  # the model computes so
+    _pairs: list[Tensor] | None = None
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """RoPE in two operations, as a (cos, sin) + b (-sin, cos). All layers share those two pairs."""
+        self._pairs = self._pairs or [torch.stack([cos, sin], 3), torch.stack([-sin, cos], 3)]
+        a, b = x.unflatten(3, (2, 1, -1)).unbind(3)
+        return torch.addcmul(a * self._pairs[0], b, self._pairs[1]).flatten(3)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """k and v [B, K, capacity, D] are the slots' own."""
         B, H, T, D = q.shape
-        is_bfloat16 = k.dtype == torch.bfloat16
-        dtype = torch.float32 if is_bfloat16 else k.dtype  # scores in bfloat16 would be too coarse
-        prompt_keys, prompt_values = self._prompts[layer].to(dtype)
-        keys = k.flatten(0, 1).to(dtype)  # [B × K, capacity, D]
-        values = v.flatten(0, 1).to(dtype)
-        q = (q.to(dtype) / math.sqrt(D)).reshape(len(keys), -1, D)  # [B × K, S × T, D]
+        prompt_keys, prompt_values = self._prompts[layer]
+        keys = k.flatten(0, 1)  # [B × K, capacity, D]
+        values = v.flatten(0, 1)
+        q = q.to(k.dtype).reshape(len(keys), -1, D)  # [B × K, S × T, D]
         P = prompt_keys.shape[1]
-        with torch.autocast(q.device.type, enabled=False) if is_bfloat16 else nullcontext():
+
+        with torch.autocast(q.device.type, enabled=False) if self._in_bfloat16 else nullcontext():
             scores = torch.cat([self._times_prompts(q, prompt_keys.mT), q.bmm(keys.mT)], 2)
-            scores.view(B, H, T, -1).add_(self._mask)
+            scores = self._mask.add(scores.view(B, H, T, -1), alpha=D**-0.5).view_as(scores)
             weights = scores.softmax(2)
             mixed = self._times_prompts(weights[:, :, :P], prompt_values).baddbmm(weights[:, :, P:], values)
         return mixed.view(B, H, T, D)

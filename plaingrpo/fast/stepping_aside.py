@@ -13,16 +13,15 @@ from plaingrpo.model import Transformer, _Attention, _Block
 # The definitions that the twins restate or rely on, each with a digest of its source. Whoever changes one
 # for good must bring the twins in line, and then its digest; tests/test_twins.py prints the new one.
 DIGESTS = {
-    "model.Transformer": "53ead42a2720",
+    "model.Transformer": "6a2b78c8f4e0",
     "model._Block": "f977243f0de3",
-    "model._Attention": "8474c9f590dd",
+    "model._Attention": "2bb6a15b7b42",
     "model._MLP": "8e5fb3bcda89",
-    "model._rotate": "5aadacdf2271",
     "model._angles": "81e81e6ba33f",
     "model.sequences": "d1538790559a",
     "model.KVCache": "8a1d80ea2d74",
     "sampler.read_prompts": "6c4f0cb62ebd",
-    "sampler._decode": "e5d9ed5015bf",
+    "sampler._decode": "c698eb52b06e",
 }
 _TORCH_LAYERS = (nn.Linear, nn.RMSNorm, nn.Embedding, nn.ModuleList)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -48,7 +47,7 @@ def touched_layer(model: Transformer) -> str | None:
     for name, layer in [("the model", model), ("lm_head", model.lm_head), *_layers(model)]:
         if _has_hook(layer):
             return f"{name} has a hook"
-        if "forward" in vars(layer) or "_attend" in vars(layer):
+        if vars(layer).keys() & {"forward", "_rotate", "_attend"}:
             return f"a method of {name} is replaced"
         if not _is_known(type(layer)):
             return f"{name} is replaced"

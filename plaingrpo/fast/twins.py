@@ -10,7 +10,7 @@ from plaingrpo.fast.decoding import stand_ins_for
 from plaingrpo.fast.embedding import FastEmbedding
 from plaingrpo.fast.products import StandIn, with_faster_products, with_stand_ins
 from plaingrpo.fast.recomputing import is_worth_recomputing, recomputed
-from plaingrpo.fast.shared_cache import SharedCache
+from plaingrpo.fast.shared_cache import CachedAttention, SharedCache
 from plaingrpo.fast.stepping_aside import edited_definition, touched_layer
 from plaingrpo.fast.tiled_head import tiled_logps
 from plaingrpo.model import KVCache, ModelConfig, Transformer, _Attention, _Block, _Positions
@@ -81,7 +81,7 @@ class DecodingTwin(FastTransformer):
 
     def _visible(self, position_ids: Tensor, attention_mask: Tensor, cache: KVCache | None) -> Any:
         if isinstance(cache, SharedCache) and cache.has_prompts:
-            return cache.attention(position_ids)
+            return cache.attention(self.bfloat16_compute)
         return super()._visible(position_ids, attention_mask, cache)
 
     def logps(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
@@ -109,6 +109,12 @@ class _FastBlock(_Block):
 
 
 class _FastAttention(_Attention):
+    def _rotate(self, x: Tensor, positions: _Positions) -> Tensor:
+        visible: Any = positions.visible
+        if isinstance(visible, CachedAttention):
+            return visible.rotate(x, positions.cos, positions.sin)
+        return super()._rotate(x, positions)
+
     def _attend(
         self, q: Tensor, k: Tensor, v: Tensor, positions: _Positions, cache: KVCache | None
     ) -> Tensor:

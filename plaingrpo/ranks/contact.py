@@ -28,6 +28,7 @@ _SILENCE = 1.5  # without one, and the rank counts as dead
 _PATIENCE = 2  # after another rank has failed, in which this one may find that out by itself
 _START_UP = 120  # at least, for all processes to start
 _LAST_MEETING = 15  # for all to arrive at a last save; torchrun kills them after 30
+_LAST_EXCHANGE = 60  # for each tensor of that save to arrive
 _SHORTEST_PAUSE = 2e-5
 _LONGEST_PAUSE = 2e-3
 
@@ -42,6 +43,7 @@ class Contact:
         self._world = world
         self._timeout = timeout
         self._is_waiting = False
+        self._is_ending = False
         self._own_failures: list[str] = []  # what this rank has tried to announce
         self.seconds = 0.0  # spent communicating, or waiting to
 
@@ -77,7 +79,10 @@ class Contact:
             timeout = timedelta(seconds=self._timeout)
             dist.init_process_group("gloo", None, timeout, self._world, self._rank, self._store)
         except (RuntimeError, ValueError) as error:
-            raise UserError(f"rank {self._rank} could not join the others: {error}") from error
+            raise UserError(
+                f"rank {self._rank} could not join the others: {error}. They first meet through gloo, so "
+                "where you set NCCL_SOCKET_IFNAME, set GLOO_SOCKET_IFNAME too."
+            ) from error
 
     def new_group(self, members: list[int], on_cuda: bool) -> Any:
         """Every rank must call this, also those that are no members."""
@@ -104,8 +109,21 @@ class Contact:
         self._is_waiting = False
         self.seconds += time.perf_counter() - started
 
+    @contextmanager
+    def deadline(self) -> Iterator[None]:
+        """Around an exchange of a last save, which on a GPU may queue behind one that never ends."""
+        cause = "the last save got no answer from the GPU or a rank. The checkpoint before it is whole."
+        timer = threading.Timer(_LAST_EXCHANGE, _exit, [cause])
+        if self._is_ending:
+            timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+
     def all_say(self, words: str, members: range) -> bool:
         """Once in a run, at its end: whether these ranks all come here soon, and with the same words."""
+        self._is_ending = True
         keys = [f"last{rank}" for rank in members]
         try:
             self._store.set(f"last{self._rank}", words)
@@ -181,10 +199,13 @@ def _end(cause: str, done: threading.Event, last_words: Callable[[], str]) -> No
     if done.wait(_PATIENCE):
         return
     words = last_words()
-    if done.is_set():  # the main thread has found out after all, and tells the user
-        return
+    if not done.is_set():  # or else the main thread has found out after all, and tells the user
+        _exit(cause + words)
+
+
+def _exit(message: str) -> None:
     with suppress(OSError, UserError):
-        write(f"error: {cause}{words}", sys.stderr)
+        write(f"error: {message}", sys.stderr)
     os._exit(2)
 
 

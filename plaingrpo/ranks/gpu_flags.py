@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -28,6 +28,9 @@ def _be_deterministic(undo: ExitStack) -> None:
     only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
     undo.callback(torch.use_deterministic_algorithms, was_on, warn_only=only_warned)
     torch.use_deterministic_algorithms(True)
+    filling: Any = torch.utils.deterministic
+    _restore_later(filling, "fill_uninitialized_memory", undo)
+    filling.fill_uninitialized_memory = False  # it would take up memory that we reserve and never use
     if _WORKSPACE not in os.environ:
         undo.callback(os.environ.pop, _WORKSPACE, None)
         os.environ[_WORKSPACE] = _FIXED_WORKSPACE
@@ -41,5 +44,12 @@ def _set_up_cuda(cfg: Config, undo: ExitStack) -> None:
     if cfg.tf32 is not None or cfg.dtype == "bfloat16":
         libraries: list[Any] = [cuda.matmul, torch.backends.cudnn]
         for library in libraries:
-            undo.callback(setattr, library, "allow_tf32", library.allow_tf32)
+            # torch has a newer switch too. The older sets both, but cannot be read once the newer was used.
+            _restore_later(getattr(library, "conv", library), "fp32_precision", undo)
+            _restore_later(library, "allow_tf32", undo)
             library.allow_tf32 = cfg.tf32 is not False
+
+
+def _restore_later(settings: Any, name: str, undo: ExitStack) -> None:
+    with suppress(AttributeError, RuntimeError):
+        undo.callback(setattr, settings, name, getattr(settings, name))

@@ -226,7 +226,7 @@ class Ranks:
         sharding = self._sharding_of(tensor)
         if not sharding:
             return tensor
-        with self._contact.waiting():
+        with self._contact.waiting(), self._contact.deadline():
             return sharding.gathered_for_saving(tensor)
 
     def shard_like(self, whole: Tensor, like: Tensor) -> Tensor:

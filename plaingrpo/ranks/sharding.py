@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 
 from plaingrpo.fast import twins
@@ -39,12 +39,18 @@ class Sharding:
 
     def _shard(self, model: Transformer, like: Tensor) -> None:
         """Shard one block at a time. Until its turn, a block's matrices may still lie in their file."""
-        for module in [*model.layers, model]:
+        # A block's matrices are gathered in the compute dtype. Its norms must not be, so they go first.
+        norms = [x for x in model.layers.modules() if isinstance(x, nn.RMSNorm) and model.bfloat16_compute]
+        narrow = MixedPrecisionPolicy(model.compute_dtype, like.dtype, cast_forward_inputs=False)
+        for module in [*norms, *model.layers, model]:
+            policy = narrow if module in model.layers else MixedPrecisionPolicy()
             for p in module.parameters():
                 if not isinstance(p, DTensor):
                     p.data = p.data.to(like)
             # The embedding and the head stay gathered until backward, since `logps` follows `forward`.
-            sharded: Any = fully_shard(module, mesh=self._mesh, reshard_after_forward=module is not model)
+            sharded: Any = fully_shard(
+                module, mesh=self._mesh, reshard_after_forward=module is not model, mp_policy=policy
+            )
             # A sum, not a mean: the token weights are normalised over all ranks already.
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)

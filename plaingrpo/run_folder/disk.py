@@ -1,5 +1,6 @@
 """The run folder on disk. Whatever is written here is either whole or absent, wherever a crash falls."""
 
+import errno
 import json
 import os
 import re
@@ -82,6 +83,9 @@ def _flush(path: Path) -> None:
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot sync a folder
+                raise
         finally:
             os.close(descriptor)
 
@@ -127,7 +131,10 @@ def locked(folder: Path) -> Iterator[None]:
             lock.acquire()
         except Timeout:
             cause = f"another process is still writing the run in {folder}"
-            raise UserError(f"{cause}. If it is a `train` generator in this one, close() it.") from None
+            raise UserError(
+                f"{cause}. If it is a `train` generator in this one, close() it. If there is none, this file "
+                "system has no locks: delete the folder's .lock."
+            ) from None
     try:
         yield
     finally:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from plaingrpo import Values
 from plaingrpo.audit import words
-from plaingrpo.audit.catalogue import BUG, CONVENTION, WIRING, Slots
+from plaingrpo.audit.catalogue import BUG, CONVENTION, ROUNDED_TIE, WIRING, Slots
 from plaingrpo.audit.compare import compare_results
 from plaingrpo.audit.request import make_step, read_request
 from plaingrpo.audit.step import Step
@@ -28,7 +28,8 @@ _MASKS_CUT_OFF = "mask_truncated_completions"  # no slot, since a trace's mask i
 
 
 def bug(name: str, detail: str = "") -> Finding:
-    return Finding(name, BUG, f"{WIRING[name]}: {detail}" if detail else WIRING[name], 1.0)
+    kind = CONVENTION if name == ROUNDED_TIE else BUG
+    return Finding(name, kind, f"{WIRING[name]}: {detail}" if detail else WIRING[name], 1.0)
 
 
 class Update(NamedTuple):

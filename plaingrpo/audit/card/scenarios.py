@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from plaingrpo import Values
+from plaingrpo.audit.catalogue import ROUNDED_TIE
 from plaingrpo.core import word_tokenizer
 from plaingrpo.model import Transformer, read_config
 
@@ -56,7 +57,7 @@ class Scenario:
     stop_weight: float = 1.05  # in the output layer: about one token in eight is then EOS
     may_be_empty: bool = False
     has_unscored: bool = False
-    has_ties: bool = False
+    tie: float | None = None  # the reward of every completion in a batch's first group
     reward_scale: float = 1.0
     dropout: float = 0.0
     evaluates: bool = False
@@ -100,7 +101,8 @@ SCENARIOS = {
     "empty completions": Scenario(may_be_empty=True),
     "cut-off completions": Scenario(stop_weight=0.5),
     "unscored completions": Scenario(has_unscored=True),
-    "tied groups": Scenario(has_ties=True),
+    "tied groups": Scenario(tie=0.5),
+    "a tie that rounds": Scenario({"max_steps": 1}, tie=0.83, blames={"objective=unnamed": ROUNDED_TIE}),
     "small rewards": Scenario(reward_scale=1e-4),  # only here does the std's epsilon show
     "dropout": Scenario(dropout=0.5, blames={"logps=unnamed": "logps=dropout"}),
     "evaluation": Scenario(evaluates=True),

@@ -48,8 +48,8 @@ class Watcher:
             return EVAL_REWARD
         draw = zlib.crc32((prompt + completion[:1]).encode())
         reward = self.scenario.reward_scale * (draw % 97) / 97
-        if self.scenario.has_ties and (not self._waiting or prompt == self._waiting[0].prompt):
-            reward = 0.5
+        if self.scenario.tie and (not self._waiting or prompt == self._waiting[0].prompt):
+            reward = self.scenario.tie
         if self.scenario.has_unscored and draw % 4 == 0:
             reward = math.nan
         self._waiting.append(Sample(prompt, completion, reward))
