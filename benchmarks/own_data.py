@@ -21,6 +21,7 @@ from benchmarks.learning import run
 from plaingrpo.grpo import Config, train
 from plaingrpo.run_folder.outcome import Outcome
 
+RECIPE = "examples/own-data.yaml"
 ROWS = 400
 SEEDS = (2, 3, 4)  # seed 1 chose the recipe
 RUNS_OF_CHANCE = 200
@@ -92,7 +93,7 @@ def learn(make: Callable[[random.Random], Row], flags: str) -> None:
         write(make, data)
         for seed in SEEDS:
             folder = Path(scratch, str(seed))
-            _, seconds = run(f"--config examples/own-data.yaml --train_file {data} --seed {seed} {flags}", folder)
+            _, seconds = run(f"--config {RECIPE} --train_file {data} --seed {seed} {flags}", folder)
             print(f"Seed {seed}, {seconds:.0f} s", *Outcome(folder).lines, sep="\n  ", flush=True)
 
 

@@ -4,11 +4,9 @@ import os
 import re
 import signal
 import sys
-import textwrap
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import TextIO
 
 from tqdm import tqdm
@@ -17,9 +15,7 @@ from plaingrpo import UserError
 
 # C0 and C1 controls, line and paragraph separators, direction overrides and lone surrogates.
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-INDENT = "   "
 _GAP = " ... "
-_WIDTH = ContextVar("width", default=0)
 
 
 class Interrupted(KeyboardInterrupt):
@@ -32,11 +28,6 @@ class Interrupted(KeyboardInterrupt):
     def _render_traceback_(self) -> list[str]:
         """A notebook shows these lines in place of a traceback."""
         return [str(self)]
-
-
-def is_interactive() -> bool:
-    """Whether this is a notebook or Python's prompt, where advice should be Python and not flags."""
-    return hasattr(sys, "ps1")
 
 
 def escape(text: str) -> str:
@@ -82,22 +73,8 @@ def write(text: str, stream: TextIO) -> None:
         raise UserError(f"cannot print to {name}: {error.strerror}") from error
 
 
-@contextmanager
-def wrapped_to(width: int) -> Iterator[None]:
-    """Inside the block, `say` wraps its lines."""
-    token = _WIDTH.set(width)
-    try:
-        yield
-    finally:
-        _WIDTH.reset(token)
-
-
 def say(text: str) -> None:
     """Print, on the first rank only."""
-    width = _WIDTH.get()
-    if width:
-        lines = escape(text).split("\n")
-        text = "\n".join(textwrap.fill(line, width, subsequent_indent=INDENT) for line in lines)
     if os.environ.get("RANK", "0") == "0":
         write(text, sys.stdout)
 

@@ -37,9 +37,8 @@ _OF_THE_RUN = [
     "stop_strings",
     "max_turns",
 ]
-_OF_SAMPLING = ["top_k", "top_p", "min_p", "seed"]
 _OF_THE_MODEL = ["model_revision", "chat_template_path", "chat_template", "device", "dtype"]
-_FLAGS = [*_OF_THE_RUN, *_OF_SAMPLING, *_OF_THE_MODEL, "tools"]
+_FLAGS = [*_OF_THE_RUN, *_OF_THE_MODEL, "top_k", "top_p", "min_p", "seed", "tools"]
 _ORDER = "--tools and --stop_strings take all the words that follow them, so give a prompt before those."
 
 
@@ -122,10 +121,6 @@ def _open(path: Path, cfg: Config, options: Values) -> Loaded:
 
 def _start(flags: Values) -> _Conversation:
     options = checked(Config, {name: flags[name] for name in _FLAGS if name in flags})
-    greedy = flags["temperature"] == 0
-    if greedy and options.keys() & _OF_SAMPLING:
-        warn("without --temperature the reply is greedy, so the sampling options do nothing.")
-
     path = Path(flags["source"]).expanduser().absolute()
     run = _run_of(path)
     of_the_run = {name: run[name] for name in _OF_THE_RUN if name in run}
@@ -138,7 +133,7 @@ def _start(flags: Values) -> _Conversation:
     if inputs.get("tools") and not cfg.tools:  # a folder's code is never run unasked
         warn(f"the run had tools ({', '.join(inputs['tools'])}). Give them with --tools.")
     is_chat = bool(inputs.get("is_chat", chat.has_chats) or cfg.tools) and not flags["raw"]
-    return _Conversation(Loaded(model, chat), cfg, greedy, is_chat, flags["image"])
+    return _Conversation(Loaded(model, chat), cfg, flags["temperature"] == 0, is_chat, flags["image"])
 
 
 def _typed_lines() -> Iterator[str]:
@@ -169,7 +164,12 @@ def _command() -> None:
         "prompts", nargs="*", default=[], help="each is answered by itself; with none, it chats"
     )
     parser.add_argument("--prompt", action="append", default=[], help="the same, as a flag")
-    parser.add_argument("--temperature", type=float, default=0.0, help="0, the default, is greedy")
+    parser.add_argument(
+        "--temperature",
+        type=float,
+        default=0.0,
+        help="0, the default, is greedy, and ignores top_k and top_p",
+    )
     parser.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
     parser.add_argument("--image", action="append", default=[], help="a file to show with the prompt")
     parser.add_options(_FLAGS)

@@ -26,8 +26,8 @@ def run(folder, **options):
 def outcome(result):
     if result["ok"]:
         return "agree"
-    if any("rounding flipped" in note for note in result["notes"]):
-        return "a flipped token, and diff says so"
+    if result["stage"] == "samples" and result["gap"] is None:  # another token, and not another log-prob
+        return "a flipped token"
     return "false alarm"
 
 

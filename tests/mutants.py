@@ -124,8 +124,8 @@ MUTANTS = {
     "the sampler keeps stale weights": ("sampler", "twin = object.__new__(type(module))", "twin = module"),
     "sampler ranks keep stale weights": (
         "ranks -k separate",
-        "if self.samplers or to_all:",
-        "if to_all:",
+        "if not (self.samplers or to_all):",
+        "if not to_all:",
     ),
     "a group shares its seed": ("train", "{r.group} {r.index}", "{r.group}"),
     "every step has the same seed": ("train", "train {step}", "train"),
@@ -268,8 +268,8 @@ MUTANTS = {
     ),
     "the shared cache hides a token from itself": (
         "twins -k grows",
-        "<= (position_ids - starts)",
-        "< (position_ids - starts)",
+        "<= self._places[:, :, None]",
+        "< self._places[:, :, None]",
     ),
     "the entropy has no gradient": ("model", "g if d_entropy is None else", "g if True else"),
     "the tree shares across pictures": (

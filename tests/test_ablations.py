@@ -97,15 +97,14 @@ def test_the_table_has_each_arms_last_value_and_its_paired_difference(lab, capsy
     assert f"double   +7.000 ± {std:.3f}" in capsys.readouterr().out
 
 
-def test_only_new_seeds_new_arms_and_changed_code_are_run(lab, capsys):
+def test_only_new_seeds_and_changed_code_are_run(lab, capsys):
     assert lab("--seeds 1") == [(1, 1), (2, 1)]
     first = table()
     assert lab("--seeds 1") == []
     assert table() == first
     assert "Skipping 2 finished runs" in capsys.readouterr().out
     assert lab("--seeds 1 2") == [(1, 2), (2, 2)]
-    assert lab("--seeds 1", arms={"new": {"gain": 3}} | ARMS, metrics={"pid": "Other"}) == [(3, 1)]
-    assert lab("--seeds 1", arms=ARMS | {"double": {"gain": 4}}) == [(4, 1)]
+    assert lab("--seeds 1", arms=ARMS | {"double": {"gain": 4}}) == [(1, 1), (4, 1)]
     assert lab("--seeds 1", scale=10) == [(1, 1), (2, 1)]
     assert table()[2][2] == 10
     assert lab("--seeds 1 --output_dir other") == [(1, 1), (2, 1)]

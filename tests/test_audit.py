@@ -172,7 +172,7 @@ def test_the_probe_passes_a_trainer_under_its_like(name):
     assert not any("weak" in warning for warning in verdict.warnings), verdict
 
 
-def test_the_probe_prints_the_objective_and_sees_tied_fractions():
+def test_the_probe_names_the_objective_and_sees_tied_fractions():
     def step(t):
         R = t["rewards"].view(-1, 8)
         A = (
@@ -188,14 +188,8 @@ def test_the_probe_prints_the_objective_and_sees_tied_fractions():
     assert verdict.explained
     assert not ids(verdict, "bug")
     assert "rewards of 0.7" in verdict.warnings[0]
-    for line in (
-        "/ (std + 1e-06)",
-        "at most 3 |A|",
-        "capped at 10",
-        "w = 1 / (N n_i)",
-        "L = Σ (w p + 0.001 w k)",
-    ):
-        assert line in str(verdict)
+    for flags in ("--std_epsilon 1e-06", "--delta 3", "--kl_cap 10", "--loss_type grpo", "--beta 0.001"):
+        assert flags in str(verdict)
 
 
 def test_the_probe_sees_lone_groups_coupled_rows_and_a_wrong_result():
@@ -205,7 +199,7 @@ def test_the_probe_sees_lone_groups_coupled_rows_and_a_wrong_result():
 
     assert ids(probe(lone), "convention") == {"lone_group=reward"}
     pooled = probe(lambda t: {"loss": -(t["logps"] * t["completion_mask"]).mean().exp() * t["advantages"][0]})
-    assert ids(pooled, "bug") == {"rows=pooled"}
+    assert ids(pooled, "bug") == {"rows=coupled"}
     with pytest.raises(UserError, match="must return a dict"):
         probe(lambda t: t["logps"].sum())
 
@@ -228,7 +222,9 @@ def test_an_advantage_fault_is_found_from_the_gradient_alone():
 def test_tolerances_follow_the_dtype():
     rounded = {name: x.double() for name, x in trace(0, torch.bfloat16).items()}
     assert check(rounded, "bfloat16", **FLAGS).ok
-    assert "--precision bfloat16" in check(rounded, **FLAGS).causes[0]
+    verdict = check(rounded, **FLAGS)
+    assert not verdict.ok
+    assert "--precision" in str(verdict)
 
 
 def test_a_weak_trace_gets_warnings_and_one_without_advantages_is_refused():

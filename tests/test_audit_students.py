@@ -296,7 +296,6 @@ def test_dividing_by_the_mean_is_maxrl(divisor):
     assert not ids(verdict, "bug")
     assert "scaling=mean" in ids(verdict, "convention")
     assert "MaxRL" in str(verdict)
-    assert "/ (mean + " in str(verdict)
 
 
 def test_maxrl_without_an_epsilon_fails_on_a_group_of_zeros():

@@ -8,7 +8,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from plaingrpo import UserError
-from plaingrpo.chat.template import Template
 from plaingrpo.collate import Rollout
 from plaingrpo.data import open_tasks
 from plaingrpo.grpo import Config
@@ -235,21 +234,11 @@ def test_no_note_says_that_a_template_ignores_what_it_shows(notes):
     assert not notes()
 
 
-def test_a_long_chat_takes_a_linear_amount_of_rendering(monkeypatch):
-    render = Template.render
-    rendered = []
-
-    def counting(self, messages, opening):
-        rendered.append(len(messages))
-        return render(self, messages, opening)
-
-    monkeypatch.setattr(Template, "render", counting)
-    totals = []
-    for turns in (6, 60):
-        rendered.clear()
-        assert taught([{"messages": [ASK, reply("A")] * turns}]) == ["<user>Q|<assistant>⟦A|⟧" * turns]
-        totals.append(sum(rendered))
-    assert totals[1] < 12 * totals[0]
+def test_a_chat_beyond_the_context_is_refused_before_its_turns_are_rendered(monkeypatch):
+    assert taught([{"messages": [ASK, reply("A")] * 60}]) == ["<user>Q|<assistant>⟦A|⟧" * 60]
+    monkeypatch.delattr("plaingrpo.data.replies.Conversation.sequences")
+    with pytest.raises(UserError, match="context"):
+        taught([{"messages": [ASK, reply("A")] * 6000}])
 
 
 # ---------------------------------------------------------------------------- nothing is dropped in silence

@@ -60,10 +60,10 @@ def test_a_cell_that_is_interrupted_or_run_twice_gets_advice_in_python(base, mon
     next(records)
     with pytest.raises(KeyboardInterrupt) as stop:
         records.throw(Interrupted(signal.SIGINT))
-    assert "train(Config(resume=True" in stop.value._render_traceback_()[0]
+    assert "Config(resume=True" in stop.value._render_traceback_()[0]
     with pytest.raises(UserError) as refusal:
         next(train(cfg))
-    assert "add resume=True" in refusal.value._render_traceback_()[0]
+    assert "resume=True" in refusal.value._render_traceback_()[0]
     monkeypatch.setattr("plaingrpo.grpo.open_model", interrupt)
     with pytest.raises(Interrupted):
         next(train(cfg))

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from plaingrpo import UserError, core
+from plaingrpo import UserError
 from plaingrpo.grpo import Config, train
 
 import helpers
@@ -108,24 +108,13 @@ def test_the_worst_weight_is_shown(base):
         diff(first, second)
 
 
-def test_rounding_that_flips_a_token_is_told_from_other_random_numbers(base, monkeypatch):
+def test_where_rounding_flips_a_token_a_replay_compares_the_rest(base):
     options = base | {"per_device_train_batch_size": 24, "learning_rate": 1e-4}
     first = run(options, dtype="float32")
     second = run(options, dtype="bfloat16")
     assert parting(first, second)[1] == "samples"
-    assert "rounding flipped" in notes(first, second)
     assert f"--replay {first.path}/rollouts.jsonl" in notes(first, second)
     assert parting(first, run(options, dtype="bfloat16", replay=str(first.path / "rollouts.jsonl"))) is None
-
-    sample = core.sample
-
-    def sample_otherwise(model, prompts, seeds, *rest):
-        return sample(model, prompts, [f"other {seed}" for seed in seeds], *rest)
-
-    monkeypatch.setattr(core, "sample", sample_otherwise)
-    other = notes(first, run(options, dtype="float32"))
-    assert "rounding" not in other
-    assert "--replay" in other
 
 
 def test_a_later_turn_and_a_reply_are_samples(episodes):
@@ -234,7 +223,7 @@ def test_what_both_have_is_compared_and_the_rest_is_listed(base):
     records = [{"step": r["step"], "loss": r["loss"], "lr": 1.0} for r in ours.records()]
     status, text = printed(ours, foreign("theirs", records))
     assert status == 0
-    assert all(words in text for words in ("3 updates: loss", "need grad_norm", "theirs: lr"))
+    assert all(words in text for words in ("3 updates: loss", "need grad_norm", "need learning_rate"))
     assert parting(ours, foreign("wrong", changed(records, 2, loss=5))) == (2, "loss")
 
     shutil.copy(ours.path / "config.json", "theirs")  # a copy does not make it one of ours

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shlex
 import signal
 import subprocess
 import sys
@@ -260,7 +259,7 @@ def test_a_record_that_the_run_stopped_at_stands_once_after_a_resume(job, monkey
 def test_a_resume_with_no_checkpoint_says_that_it_starts_again(base, capsys):
     with pytest.raises(UserError, match="no checkpoint yet") as error:
         run(base, output_dir="out", env=helpers.function("varied"))
-    assert "--resume" in shlex.split(str(error.value).splitlines()[-1])
+    assert "resume=True" in str(error.value)
     with contextlib.suppress(UserError):
         run(RESUME)
     assert "from the start" in capsys.readouterr().out

@@ -59,7 +59,7 @@ def test_it_fits_80_columns_with_any_model_data_and_loss(kind, options, request,
     out = explained(request.getfixturevalue(kind) | options, capsys)
     assert stage(out, 13)
     assert "\x1b" not in out
-    assert max(map(len, out.splitlines())) <= 80
+    assert max(map(len, out.partition("1. Prompt")[2].splitlines())) <= 80
 
 
 def stage(out, number):

@@ -1,6 +1,7 @@
 """Batch arithmetic."""
 
 import math
+import re
 
 import pytest
 from hypothesis import assume, given
@@ -24,14 +25,14 @@ small = st.integers(1, 4)
 def test_the_generation_batch_must_divide_by_batch_size_times_ranks():
     cfg = Config(generation_batch_size=12, per_device_train_batch_size=4, num_generations=2)
     assert batch_sizes(cfg, ranks=1) == (4, 12)
-    with pytest.raises(UserError, match=r"12 is not a multiple of batch size 4 × 2 ranks = 8.*8 or 16"):
+    with pytest.raises(UserError, match=r"12 completions.*multiple of 8.*2 ranks"):
         batch_sizes(cfg, ranks=2)
 
 
 def test_explicit_sizes_are_refused_and_never_adjusted():
-    with pytest.raises(UserError, match=r"= 12 completions.*num_generations 8.*2 or 4"):
+    with pytest.raises(UserError, match=r"12 completions.*multiple of 8"):
         batch_sizes(Config(steps_per_generation=3, per_device_train_batch_size=4), ranks=1)
-    with pytest.raises(UserError, match=r"num_generations 8.*8 or 16"):
+    with pytest.raises(UserError, match="num_generations 8"):
         batch_sizes(Config(generation_batch_size=12, per_device_train_batch_size=4), ranks=1)
     with pytest.raises(UserError, match="not both"):
         Config(generation_batch_size=8, steps_per_generation=1)
@@ -74,9 +75,8 @@ def test_every_suggested_size_works(b, W, G, B):
     assume(B % math.lcm(b * W, G))
     with pytest.raises(UserError) as error:
         batch_sizes(Config(**options, generation_batch_size=B), W)
-    for size in map(int, str(error.value).rpartition(": ")[2].strip(".").split(" or ")):
-        assert batch_sizes(Config(**options, generation_batch_size=size), W) == (b, size)
-        assert abs(size - B) < math.lcm(b * W, G)
+    size = int(re.search(r"multiple of (\d+)", str(error.value))[1])
+    assert batch_sizes(Config(**options, generation_batch_size=size), W) == (b, size)
 
 
 def test_prompts_are_shuffled_anew_each_epoch_unless_asked_not_to():

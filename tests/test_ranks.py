@@ -8,9 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from plaingrpo import UserError
 from plaingrpo.journal.metrics import SAMPLER_GAP
-from plaingrpo.ranks.ranks import Ranks
 
 import helpers
 from helpers import ROOT, Folder, close, finish, flags, run, run_on_ranks, start_ranks
@@ -90,12 +88,6 @@ def test_with_lora_only_the_adapter_travels(base):
     assert int(Path("received1").read_text("utf-8")) == (1 + 3) * 2 * (
         2 * 16 + 16 * 2
     )  # sends × layers × (A + B)
-
-
-def test_a_rollout_of_the_wrong_version_is_refused(monkeypatch):
-    monkeypatch.setattr(Ranks, "gather", lambda *_: [(1, []), (0, [])])
-    with pytest.raises(UserError, match="version 0"):
-        Ranks().gather_rollouts([])
 
 
 def command(options):

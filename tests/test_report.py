@@ -121,26 +121,6 @@ def no_drawing(monkeypatch):
     monkeypatch.setattr("plaingrpo.report.charts.picture", lambda *_: b"")
 
 
-def test_it_says_what_the_task_is(base, no_drawing):
-    rows = helpers.lines(base["train_file"])
-    tiny = {
-        "task": "sort",
-        "sft_steps": 0,
-        "max_steps": 0,
-        "num_generations_eval": 1,
-        "eval_file": "digits.jsonl",
-    }
-    write_rows("digits.jsonl", [{"prompt": "12=", "answer": "12"}] * 32)
-    list(train(Config(**base | {"train_file": None}, output_dir="passed"), train_dataset=rows))
-    for folder, words in [
-        (run(tiny).path, "The task is to sort four digits"),
-        (run(tiny, model=base["model"], train_file="digits.jsonl").path, "the prompts in digits.jsonl."),
-        (run(base).path, "the prompts in train.jsonl."),
-        ("passed", "the prompts that were passed from Python"),
-    ]:
-        assert words in Page(write_report(folder)).text
-
-
 def test_it_draws_the_users_metrics_and_no_chart_that_is_always_0(episodes, eval_file, no_drawing):
     def reward(completions, log_metric):
         log_metric(f"mine {HOSTILE}", 2.0)

@@ -14,6 +14,7 @@ import pytest
 from plaingrpo import UserError, core
 from plaingrpo.checkpoints import model_folders
 from plaingrpo.checkpoints.tensor_files import TensorWriter
+from plaingrpo.command import training
 from plaingrpo.grpo import Config, train
 from plaingrpo.run_folder import disk, log_files, run_file
 
@@ -44,6 +45,7 @@ def signalled(options, place, call, number=KILL):
         return result
 
     setattr(*PLACES[place], then_signal)
+    training.started_as[:] = ["grpo.py"]
     sys.stderr = Path("stderr").open("w", encoding="utf-8")  # noqa: SIM115
     sys.exit(helpers.command(*helpers.flags(options)))
 
@@ -182,19 +184,6 @@ def test_a_newer_format_is_refused(base, file):
     path.write_text(json.dumps(json.loads(path.read_text("utf-8")) | {"format_version": 3}), "utf-8")
     with pytest.raises(UserError, match="version 3"):
         run(RESUME)
-
-
-def test_arguments_that_were_stored_as_text_are_read_as_data(base):
-    def reward(completions):
-        return list(map(len, completions))
-
-    folder = run(base, reward=[reward, lambda completions: reward(completions)], max_steps=1).path
-    config = run_file.read_run(folder)
-    assert config["inputs"]["arguments"] == {"reward": "[reward, ...]"}
-    config["inputs"]["arguments"] = ", model=model, reward=[reward, ...], env=..."
-    (folder / "config.json").write_text(json.dumps(config), "utf-8")
-    read = run_file.read_run(folder)["inputs"]["arguments"]
-    assert read == {"model": "model", "reward": "[reward, ...]", "env": "..."}
 
 
 def test_a_resume_uses_the_columns_that_the_run_chose(base, monkeypatch):

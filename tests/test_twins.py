@@ -138,16 +138,12 @@ def test_the_products_own_backward_is_exact():
     assert torch.autograd.gradcheck(products._Product.apply, (x.requires_grad_(), W.requires_grad_()))
 
 
-@pytest.mark.parametrize("kind", ["onednn", "panels", "panels in float64"])
+@pytest.mark.parametrize("kind", ["onednn", "float64"])
 @torch.no_grad()
 def test_the_decoding_twin_gives_the_same_logits(kind, small_limits, monkeypatch):
-    monkeypatch.setattr(decoding, "_PANEL", 8)
-    monkeypatch.setattr(decoding, "_IS_INTEL", kind == "panels")
     dtype, tolerance = (torch.float64, 1e-10) if "64" in kind else (torch.float32, 1e-5)
     if dtype == torch.float64:  # oneDNN has no such product, but the rest of the twin can be held to it
         monkeypatch.setattr(decoding, "_is_copied", lambda *_: True)
-        W, x = torch.randn(24, 5, dtype=dtype), torch.randn(2, 3, 5, dtype=dtype)
-        close(decoding._by_panels(W.unflatten(0, (-1, 8)).mT, W[:, 0], x), x @ W.T + W[:, 0])
     shape = {"dtype": dtype, "qkv_bias": True, "qk_norm": True, "rms_norm_eps": 0.1}
     plain, fast = transformer(**shape), transformer(twins=True, **shape)
     for model in (plain, fast):
@@ -161,8 +157,7 @@ def test_the_decoding_twin_gives_the_same_logits(kind, small_limits, monkeypatch
 
 @needs_onednn
 @torch.no_grad()
-def test_the_decoding_twin_needs_four_products_a_block(small_limits, monkeypatch):
-    monkeypatch.setattr(decoding, "_IS_INTEL", False)
+def test_the_decoding_twin_needs_four_products_a_block(small_limits):
     with Operations() as operations:
         sample(transformer(dtype=torch.float32, twins=True), [[1]], [0], Sampling(max_new_tokens=1))
     assert len(operations.results("_linear_pointwise")) == 4 * 2 + 1  # and one for the head

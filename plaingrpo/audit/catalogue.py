@@ -26,7 +26,6 @@ class Part(NamedTuple):
     whose: str  # the trainers whose convention it is, or BUG, or VALUE
     text: str  # {} stands for the slot's number
     flags: str = ""  # that make the reference compute it
-    formula: str = ""
 
 
 # For each slot its choices, or one Part if it holds a number. In the audit's own, the first is the right one.
@@ -39,11 +38,9 @@ _ROUNDED = Part(BUG, "equal rewards get an advantage: their mean's rounding erro
 
 ADVANTAGE: _Table = {
     "baseline": {
-        "mean": Part(_MOST, "the baseline is the group's mean", "--baseline mean", "mean"),
-        "leave_one_out": Part(
-            "RLOO, NeMo-RL", "the baseline is leave-one-out", "--baseline leave_one_out", "mean of the others"
-        ),
-        "none": Part(BUG, "the group's mean is not subtracted from the rewards", formula="0"),
+        "mean": Part(_MOST, "the baseline is the group's mean", "--baseline mean"),
+        "leave_one_out": Part("RLOO, NeMo-RL", "the baseline is leave-one-out", "--baseline leave_one_out"),
+        "none": Part(BUG, "the group's mean is not subtracted from the rewards"),
     },
     "scale_rewards": {
         "group": Part(_MOST, "each group is divided by its own std", "--scale_rewards group"),
@@ -51,16 +48,9 @@ ADVANTAGE: _Table = {
         "none": Part("Dr. GRPO, open-instruct, prime-rl", "no std divides", "--scale_rewards none"),
     },
     "std_type": {
-        "sample": Part(_MOST, "the std divides by n - 1", "--std_type sample", "std"),
-        "population": Part(
-            "GRPO-Zero",
-            "the population standard deviation is used",
-            "--std_type population",
-            "population std",
-        ),
-        "leave_one_out": Part(
-            "NeMo-RL", "the std is that of the other rewards", "--std_type leave_one_out", "std of the others"
-        ),
+        "sample": Part(_MOST, "the std divides by n - 1", "--std_type sample"),
+        "population": Part("GRPO-Zero", "the population standard deviation is used", "--std_type population"),
+        "leave_one_out": Part("NeMo-RL", "the std is that of the other rewards", "--std_type leave_one_out"),
     },
     "std_epsilon": Part(
         "TRL 1e-4; verl, SkyRL, slime 1e-6; OpenRLHF 1e-9",
@@ -130,42 +120,21 @@ _RIGHT_RATIO = "It should be exp(logps - old_logps)"
 
 POLICY: _Table = {
     "policy": {
-        "clip": Part(
-            _MOST, "the policy term is PPO's", "--loss_type dapo", "-min(ρ A, clip(ρ, {low}, {high}) A)"
-        ),
-        "cispo": Part(
-            "MiniMax",
-            "the policy term is CISPO's",
-            "--loss_type cispo",
-            "-sg(clip(ρ, {floor}, {cap})) A log π",
-        ),
-        "sapo": Part(
-            "Qwen", "a sigmoid gate stands in for the clip", "--loss_type sapo", "-(4/τ) σ(τ (ρ - 1)) A"
-        ),
+        "clip": Part(_MOST, "the policy term is PPO's", "--loss_type dapo"),
+        "cispo": Part("MiniMax", "the policy term is CISPO's", "--loss_type cispo"),
+        "sapo": Part("Qwen", "a sigmoid gate stands in for the clip", "--loss_type sapo"),
         "dppo": Part(
-            "prime-rl",
-            "tokens whose probability has moved too far are dropped",
-            "--loss_type dppo",
-            "-ρ A [π - π_old within -{epsilon}, {epsilon_high}] + {dppo_kl_coef} (log ρ)²",
+            "prime-rl", "tokens whose probability has moved too far are dropped", "--loss_type dppo"
         ),
-        "unclipped": Part("plain importance sampling", "the ratio is never clipped", formula="-ρ A"),
-        "reinforce": Part(
-            "GRPO-Zero, nanochat", "the policy term is plain REINFORCE, -A log π", formula="-A log π"
-        ),
+        "unclipped": Part("plain importance sampling", "the ratio is never clipped"),
+        "reinforce": Part("GRPO-Zero, nanochat", "the policy term is plain REINFORCE, -A log π"),
         "no_minimum": Part(
             BUG,
             "the ratio is clipped without the minimum, so tokens that moved the wrong way get no gradient",
-            formula="-clip(ρ, {low}, {high}) A",
         ),
-        "maximum": Part(
-            BUG,
-            "clipping takes the maximum of the two terms, not the minimum",
-            formula="-max(ρ A, clip(ρ, {low}, {high}) A)",
-        ),
+        "maximum": Part(BUG, "clipping takes the maximum of the two terms, not the minimum"),
         "capped": Part(
-            BUG,
-            "the ratio is capped whatever the advantage's sign, so no token above the cap has a gradient",
-            formula="-min(ρ, {high}) A",
+            BUG, "the ratio is capped whatever the advantage's sign, so no token above the cap has a gradient"
         ),
     },
     "importance_sampling_level": {
@@ -175,36 +144,18 @@ POLICY: _Table = {
         ),
     },
     "ratio": {
-        "old": _SILENT._replace(formula="π / π_old"),
-        "product": Part(
-            "sequence-level PPO",
-            "a completion has one ratio, the product of its token ratios",
-            formula="Π_t π / π_old",
-        ),
-        "inverted": Part(BUG, "the ratio is upside down: old over new", formula="π_old / π"),
-        "ignored": Part(BUG, "old_logps are ignored, so the ratio is always 1", formula="π / sg π"),
-        "reference": Part(
-            BUG, "the ratio is taken against the reference, not the old policy", formula="π / π_ref"
-        ),
-        "quotient": Part(
-            BUG,
-            f"the ratio divides the log-probs, as in logps / old_logps. {_RIGHT_RATIO}",
-            formula="log π / log π_old",
-        ),
+        "old": _SILENT,
+        "product": Part("sequence-level PPO", "a completion has one ratio, the product of its token ratios"),
+        "inverted": Part(BUG, "the ratio is upside down: old over new"),
+        "ignored": Part(BUG, "old_logps are ignored, so the ratio is always 1"),
+        "reference": Part(BUG, "the ratio is taken against the reference, not the old policy"),
+        "quotient": Part(BUG, f"the ratio divides the log-probs, as in logps / old_logps. {_RIGHT_RATIO}"),
         "exp_of_quotient": Part(
-            BUG,
-            f"the ratio divides the log-probs, as in exp(logps / old_logps). {_RIGHT_RATIO}",
-            formula="exp(log π / log π_old)",
+            BUG, f"the ratio divides the log-probs, as in exp(logps / old_logps). {_RIGHT_RATIO}"
         ),
-        "no_exp": Part(
-            BUG,
-            f"the ratio lacks its exp, as in logps - old_logps. {_RIGHT_RATIO}",
-            formula="log π - log π_old",
-        ),
+        "no_exp": Part(BUG, f"the ratio lacks its exp, as in logps - old_logps. {_RIGHT_RATIO}"),
         "difference": Part(
-            BUG,
-            f"the ratio subtracts the probabilities, as in exp(logps) - exp(old_logps). {_RIGHT_RATIO}",
-            formula="π - π_old",
+            BUG, f"the ratio subtracts the probabilities, as in exp(logps) - exp(old_logps). {_RIGHT_RATIO}"
         ),
     },
     "use_sampler_logps": {
@@ -241,25 +192,15 @@ POLICY: _Table = {
 
 KL: _Table = {
     "kl_estimator": {
-        "k3": Part(_MOST, "the KL estimator is k3", "--kl_estimator k3", "(e^u - u - 1)"),
+        "k3": Part(_MOST, "the KL estimator is k3", "--kl_estimator k3"),
         "k1": Part(
             "verl and OpenRLHF, as an option",
             "the KL estimator is k1, whose own gradient is 0 on average",
             "--kl_estimator k1",
-            "-u",
         ),
-        "k2": Part(
-            "verl and OpenRLHF, as an option", "the KL estimator is k2", "--kl_estimator k2", "u² / 2"
-        ),
-        "abs": Part(
-            "verl, as an option", "the KL estimator is the absolute log-ratio", "--kl_estimator abs", "|u|"
-        ),
-        "k3+": Part(
-            "NeMo-RL",
-            "the KL has the value of k3 and the gradient of k2",
-            "--kl_estimator k3+",
-            "(e^u - u - 1) π / sg π",
-        ),
+        "k2": Part("verl and OpenRLHF, as an option", "the KL estimator is k2", "--kl_estimator k2"),
+        "abs": Part("verl, as an option", "the KL estimator is the absolute log-ratio", "--kl_estimator abs"),
+        "k3+": Part("NeMo-RL", "the KL has the value of k3 and the gradient of k2", "--kl_estimator k3+"),
     },
     "use_bias_correction_kl": {
         True: Part(
@@ -308,19 +249,18 @@ _MASKS = {
 
 # A normaliser's value is its name, and for some a size: "constant 512". The size stands for {}.
 _NORMALIZERS = {
-    "token": Part("DAPO, TRL, verl 0.9", "every token weighs the same", "--loss_type dapo", "1 / Σ n"),
-    "sequence": Part("the paper, slime", "it is a mean of sequence means", "--loss_type grpo", "1 / (N n_i)"),
+    "token": Part("DAPO, TRL, verl 0.9", "every token weighs the same", "--loss_type dapo"),
+    "sequence": Part("the paper, slime", "it is a mean of sequence means", "--loss_type grpo"),
     "constant": Part(
-        "Dr. GRPO", "it divides by a constant", "--loss_type dr_grpo --max_completion_length {}", "1 / ({} N)"
+        "Dr. GRPO", "it divides by a constant", "--loss_type dr_grpo --max_completion_length {}"
     ),
     "sum": Part(
-        "verl, as an option", "tokens are summed, over the number of completions", "--normalizer sum", "1 / N"
+        "verl, as an option", "tokens are summed, over the number of completions", "--normalizer sum"
     ),
     "micro_batch": Part(
         "verl, TRL's bnpo",
         "it is a mean of micro-batch means",
         "--normalizer micro_batch --per_device_train_batch_size {}",
-        "a mean of token means over {} completions each",
     ),
     "sorted_micro_batch": Part(
         "TRL's bnpo", "it is a mean of micro-batch means, on {} completions sorted by length"
@@ -336,20 +276,17 @@ _NORMALIZERS = {
     "live_sequence": Part("verl", "the mean of sequence means leaves out fully masked completions"),
     "untied": Part("dynamic sampling", "the token count leaves out completions whose advantage is 0"),
     "luspo": Part("Liger's luspo", "a completion weighs its length, at every position, padding included"),
-    "padded": Part(BUG, "it counts padding: it is completions × the padded width", formula="1 / (N T)"),
-    "longest": Part(BUG, "it is completions × the longest completion", formula="1 / (N max n)"),
-    "width": Part(BUG, "it is the padded width alone, without the batch size", formula="1 / T"),
+    "padded": Part(BUG, "it counts padding: it is completions × the padded width"),
+    "longest": Part(BUG, "it is completions × the longest completion"),
+    "width": Part(BUG, "it is the padded width alone, without the batch size"),
     "length": Part(BUG, "it is max_completion_length alone, without the batch size"),
-    "none": Part(BUG, "there is none: the loss is a plain sum over tokens", formula="1"),
-    "sequence_sum": Part(BUG, "the sequence means are summed, without the batch size", formula="1 / n_i"),
+    "none": Part(BUG, "there is none: the loss is a plain sum over tokens"),
+    "sequence_sum": Part(BUG, "the sequence means are summed, without the batch size"),
 }
 TRAINED_NORMALIZERS = ("token", "sequence", "constant", "sum", "micro_batch")  # those that grpo.py has
 _KL_NORMALIZERS = {
     name: Part(
-        "SkyRL",
-        f"the KL has its own normaliser: {_NORMALIZERS[name].text}",
-        f"--kl_normalizer {name}",
-        _NORMALIZERS[name].formula,
+        "SkyRL", f"the KL has its own normaliser: {_NORMALIZERS[name].text}", f"--kl_normalizer {name}"
     )
     for name in TRAINED_NORMALIZERS
 }

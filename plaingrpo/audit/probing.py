@@ -101,10 +101,7 @@ class _Probe:
         self._try_coupling(given)
 
         warnings = [*cautions.of_the_objective(self._step, self._request, self._objective), *self._warnings]
-        verdict = conclude(self._outcomes, self._request.accepted, warnings)
-        if verdict.explained:
-            verdict.details += ["The step computes:", *words.formula(self._objective, "logps_grad" in trace)]
-        return verdict
+        return conclude(self._outcomes, self._request.accepted, warnings)
 
     def _trace(self, given: Trace) -> Trace:
         """The inputs and the function's results. It also gets our advantages, in case it computes none."""
@@ -210,8 +207,7 @@ class _Probe:
 
     def _try_coupling(self, given: Trace) -> None:
         """One completion's log-probs must not change the gradient of another."""
-        found = [finding.id for outcome in self._outcomes for finding in outcome.findings]
-        if "logps_grad" not in self._step.trace or "rows=pooled" in found:
+        if "logps_grad" not in self._step.trace:
             return
         trace = self._further_trace(cases.with_one_moved(given, _MOVED_COMPLETION), "a second set of logps")
         if not trace:

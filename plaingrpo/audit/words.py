@@ -1,12 +1,9 @@
-"""Puts an objective into words: its findings, and its formula."""
+"""Puts an objective into words, as findings."""
 
 from typing import Any
 
-from plaingrpo.audit import formulas
 from plaingrpo.audit.catalogue import (
     BUG,
-    CLIP_MAX,
-    CLIP_MIN,
     CONVENTION,
     PARTS,
     VALUE,
@@ -30,9 +27,6 @@ def _filled(template: str, value: Any) -> str:
     """A Part's words, with the slot's number in them. In a value such as "constant 512", that is the size."""
     number = value.partition(" ")[2] if isinstance(value, str) else _shown(value)
     return template.replace("{}", number)
-
-
-# ---------------------------------------------------------------------------- findings
 
 
 def finding_id(slot: str, value: Any) -> str:
@@ -79,10 +73,11 @@ def text_of(slot: str, value: Any) -> str:
     flags = flags_of(slot, value)
     if flags:
         return f"{text}: it matches with {flags}"
-    if slot == "factor" and value > 0 and _is_whole(value):
-        return f"{text}: divided twice, or not at all, by the accumulation steps or the ranks?"
     if slot == "factor" and value > 0:
-        return f"{text}: does the normaliser count other tokens, such as masked ones or another batch's?"
+        return (
+            f"{text}: divided twice, or not at all, by the accumulation steps or the ranks? "
+            "Or does the normaliser count other tokens, such as masked ones?"
+        )
     return text
 
 
@@ -107,106 +102,3 @@ def _statement(slot: str, value: Any) -> str:
     if value < 0:
         return f"{text}: the sign is wrong"
     return text
-
-
-# ---------------------------------------------------------------------------- the formula
-
-_WITHOUT_SYMBOL = (
-    "scaling grouping unscored masked_rows lone_group kl_in_rewards broadcast kl_term mask drop_tied_groups"
-).split()
-
-
-def formula(s: Slots, has_loss: bool) -> list[str]:
-    """The objective's lines, in the notation of grpo.py. What has no symbol is named at the end."""
-    lines = [f"A = {_advantage(s)}"]
-    if has_loss:
-        if s["policy"] != "reinforce":
-            lines.append(f"ρ = {_ratio(s)}")
-        lines.append(f"p = {_policy(s)}")
-        if s["beta"]:
-            lines += [f"k = {_kl(s)}", "u = log(π_ref / π)"]
-        lines.append(f"w = {_symbols(s, 'normalizer')}")
-        if s["beta"] and s["kl_normalizer"]:
-            lines.append(f"v = {_symbols(s, 'kl_normalizer')}")
-        lines.append(f"L = {_loss(s)}")
-    for slot in _WITHOUT_SYMBOL:
-        is_in_formula = (slot, s[slot]) == ("scaling", "mean")
-        if s[slot] and part_of(slot, s[slot]).text and not is_in_formula:
-            lines.append(f"except that {_statement(slot, s[slot])}")
-    return [f"  {line}" for line in lines]
-
-
-def _symbols(s: Slots, slot: str) -> str:
-    """A slot's formula, or its words where it has none."""
-    part = part_of(slot, s[slot])
-    return _filled(part.formula or part.text.partition(": ")[2], s[slot])
-
-
-def _advantage(s: Slots) -> str:
-    line = f"(R - {_symbols(s, 'baseline')})"
-    if s["scale_rewards"] != "none":
-        divisor = "mean" if s["scaling"] == "mean" else _symbols(s, "std_type")
-        if s["scale_rewards"] == "batch":
-            divisor = f"batch {divisor}"
-        line += f" / ({divisor} + {s['std_epsilon']:g})"
-    if s["whiten_advantages"]:
-        line += ", whitened"
-    if s["kl_in_advantages"]:
-        line += f" - {s['kl_in_advantages']:g} Σ_(s ≥ t) log(π_old / π_ref)"
-    return line
-
-
-def _ratio(s: Slots) -> str:
-    line = _symbols(s, "ratio")
-    if s["use_sampler_logps"]:
-        line = line.replace("old", "sampler")
-    if s["importance_sampling_level"] == "sequence":
-        line = f"the completion's geometric mean of {line}"
-    return line
-
-
-def _policy(s: Slots) -> str:
-    low, high = formulas.edges(s)
-    line = _symbols(s, "policy").format(
-        low=_shown(low),
-        high=_shown(high),
-        epsilon=_shown(s["epsilon"]),
-        epsilon_high=_shown(high - 1),
-        floor=_shown(s["cispo_floor"] or 0),
-        cap=_shown(s["epsilon_high"] or 5),
-        dppo_kl_coef=_shown(s["dppo_kl_coef"]),
-    )
-    if s["policy"] == "clip" and s["ratio"] == "ignored":  # at a ratio of 1, no clip could show
-        line = "-ρ A"
-    elif s["policy"] == "clip" and s["delta"]:
-        line += f", and at most {s['delta']:g} |A|"
-    if s["correction"] != "none":
-        line += (
-            f", times π_old / π_sampler ({s['correction']}: {_shown(s[CLIP_MIN])} to {_shown(s[CLIP_MAX])})"
-        )
-    return line
-
-
-def _kl(s: Slots) -> str:
-    line = _symbols(s, "kl_estimator")
-    if s["kl_cap"]:
-        line += f", capped at {s['kl_cap']:g}"
-    if formulas.kl_has_wrong_ratio(s):
-        line += ", times ρ"
-    elif s["use_bias_correction_kl"]:
-        line += ", times π / π_old"
-    return line
-
-
-def _loss(s: Slots) -> str:
-    terms = "w p"
-    if s["beta"]:
-        sign = "+" if s["kl_sign"] == "added" else "-"
-        weight = "v" if s["kl_normalizer"] else "w"
-        terms += f" {sign} {s['beta']:g} {weight} k"
-    line = f"Σ ({terms})"
-    if s["factor"] != 1:
-        line = f"{s['factor']:g} {line}"
-    if s["entropy_coef"]:
-        line += f" - {s['entropy_coef']:g} × the mean entropy"
-    return line

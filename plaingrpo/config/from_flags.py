@@ -20,7 +20,7 @@ _NULL_IS_NO_LIMIT = ("max_completion_length", "max_grad_norm")  # to TRL's users
 
 def from_flags(config: type[_AnyConfig], flags: Values, path: str | None) -> _AnyConfig:
     """`path` is that of --config. With no data, the task is sort."""
-    options = declared(config)
+    options = declared(config)  # type: ignore[arg-type]
     content = {} if path is None else read_config(Path(os.path.expanduser(path)))
     if isinstance(content.get("env"), dict):  # as text, it is our --env
         _refuse_variables(content.pop("env"))

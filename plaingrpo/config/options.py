@@ -39,13 +39,9 @@ def option(default: Any, help: str, limit: Limit | None = None, **rules: Any) ->
     return field(default=default, metadata={"help": help, "limit": limit} | rules)
 
 
-def declared(config: type) -> dict[str, Option]:
-    """The options of Config, or of a subclass."""
-    return _declared(config)
-
-
 @cache
-def _declared(config: Any) -> dict[str, Option]:
+def declared(config: Any) -> dict[str, Option]:
+    """The options of Config, or of a subclass."""
     hints = get_type_hints(config)
     options = [f for f in fields(config) if not f.name.startswith("_")]
     return {f.name: _describe(f, hints[f.name], _rules_of(config, f.name)) for f in options}

@@ -39,7 +39,7 @@ _MOST_COMPLETIONS = 10**7  # in an update or a generation batch
 
 
 def refuse_contradictions(cfg: Fields) -> None:
-    for name, option in declared(type(cfg)).items():
+    for name, option in declared(type(cfg)).items():  # type: ignore[arg-type]
         if option.needs and getattr(cfg, name) and not getattr(cfg, option.needs):
             raise UserError(f"--{name} does nothing without --{option.needs}: set both, or neither")
     for name, other, reason in _CLASHES:
@@ -112,12 +112,7 @@ def fitting_batch_size(cfg: Fields, ranks: int) -> int:
         )
         return group
 
-    flag = "generation_batch_size" if cfg.generation_batch_size else "steps_per_generation"
-    each = 1 if cfg.generation_batch_size else on_all_ranks  # completions for each 1 of that flag
-    below = sampled - sampled % unit
-    nearest = " or ".join(str(n // each) for n in (below, below + unit) if n)
-    divisor = product if sampled % on_all_ranks else f"num_generations {group}"
     raise UserError(
-        f"a generation batch = {sampled} completions, and {sampled} is not a multiple of {divisor}. "
-        f"The nearest --{flag} that would work: {nearest}."
+        f"a generation batch has {sampled} completions, but needs a multiple of {unit}, to be divided by "
+        f"num_generations {group} and by {product}. Change --generation_batch_size or --steps_per_generation."
     )

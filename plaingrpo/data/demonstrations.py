@@ -127,10 +127,11 @@ def _read(loader: Loader, table: Table) -> list[_Demonstration]:
     for n, row in enumerate(table.rows):
         with table.at(n):
             contents, pictures, text = loader.prompted(reader, n)
+            ids = array("i", chat.add_bos(chat.tokenize(text)))
+            check_ids(ids, 0, chat)  # first, since the time below grows as the square of the turns
             sequences = _sequences(reader, contents, _replies(reader, contents, row), loader)
             examples = [_tokenised(chat, pieces, pictures) for pieces in sequences]
         if examples:
-            ids = array("i", chat.add_bos(chat.tokenize(text)))
             problem = Problem(ids, contents.prompt, pictures, asked=contents.asked, row=row, number=n + 1)
             found.append(_Demonstration(problem, examples))
     if not found:

@@ -112,7 +112,7 @@ class Loader:
         return rows_cut
 
 
-def check_ids(ids: list[int], to_sample: int, chat: Chat) -> None:
+def check_ids(ids: Sequence[int], to_sample: int, chat: Chat) -> None:
     """Refuse ids that the model cannot read, or cannot follow with `to_sample` more."""
     vocabulary = chat.sizes.vocab_size
     context = chat.sizes.max_position_embeddings

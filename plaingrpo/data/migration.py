@@ -10,10 +10,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from plaingrpo import Json, UserError
+from plaingrpo import UserError
 from plaingrpo.config import Config
 from plaingrpo.data.columns import PROMPTS, Columns, choose_columns
-from plaingrpo.data.data import Data
 from plaingrpo.data.rows import Row
 
 READING = 4  # in config.json. It rises when a correction changes what a stored run would compute.
@@ -34,21 +33,6 @@ def columns_under(reading: int, rows: list[Row], cfg: Config, answers: list[str]
         return Columns(columns.prompt, columns.answer, columns.images)
     columns = choose_columns(rows, cfg, PROMPTS, answers)
     return replace(columns, system=None, history=None, variables=None) if reading == 2 else columns
-
-
-def check_digests(stored: Json, train: Data, held: list[Data], sft_digest: str | None) -> None:
-    """`stored` holds the run's inputs, from its config.json."""
-    digests = {
-        "train_data": train.fingerprint(),
-        "eval_data": " ".join(data.fingerprint() for data in held) or None,
-        "sft_data": sft_digest,
-    }
-    for name, digest in digests.items():
-        if digest != stored.get(name):
-            raise UserError(
-                f"its {name} has changed since, or else that release misread the rows, or trained on "
-                "questions that are evaluated."
-            )
 
 
 @contextmanager

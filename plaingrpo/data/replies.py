@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import pairwise
 from typing import NamedTuple
 
 from plaingrpo import UserError
@@ -37,20 +36,14 @@ class Conversation:
         self._prefilled = trained[0] if is_prefilled else None
 
     def sequences(self) -> Iterator[list[Piece]]:
-        """One sequence, unless the template rewrites earlier turns, as those do that drop old thoughts."""
-        if len(self._trained) > 1:
-            with suppress(UserError):  # the template may refuse a shortened chat
-                pieces = self._in_one_pass()
-                if pieces:
-                    return iter([pieces])
-        return self._turn_by_turn()
+        """Each reply follows the very prompt that it would be sampled from.
 
-    def _turn_by_turn(self) -> Iterator[list[Piece]]:
-        """The definition: each reply follows the very prompt that it would be sampled from."""
+        That makes one sequence, unless the template rewrites earlier turns, as by dropping old thoughts.
+        """
         pieces: list[Piece] = []
         so_far = ""
         for n in self._trained:
-            prompt, reply = self._turn(self._messages[:n], n)
+            prompt, reply = self._turn(n)
             if not prompt.startswith(so_far):
                 yield pieces
                 pieces = []
@@ -59,31 +52,13 @@ class Conversation:
             so_far = prompt + reply
         yield pieces
 
-    def _in_one_pass(self) -> list[Piece] | None:
-        """The same in linear time, for a template that only ever adds to what it has written.
-
-        Each later turn is rendered right behind the first reply, without those in between. The pieces
-        count only if they add up to the text of the whole conversation.
-        """
-        messages = self._messages
-        first = self._trained[0]
-        prompt, reply = self._turn(messages[:first], first)
-        start = prompt + reply
-        pieces = [Piece(prompt, False), Piece(reply, True)]
-        for previous, n in pairwise(self._trained):
-            prompt, reply = self._turn(messages[: first + 1] + messages[previous + 1 : n], n)
-            if not prompt.startswith(start):
-                return None
-            pieces += [Piece(prompt.removeprefix(start), False), Piece(reply, True)]
-        whole = self._template.chat_text(messages[: self._trained[-1] + 1], opening=False)
-        return pieces if whole == "".join(piece.text for piece in pieces) else None
-
-    def _turn(self, history: Messages, n: int) -> tuple[str, str]:
-        """All that the model has seen when reply n begins after this history, and that reply.
+    def _turn(self, n: int) -> tuple[str, str]:
+        """All that the model has seen when reply n begins, and that reply.
 
         The reply is as the template writes it, unless the template loses some of it.
         """
         template = self._template
+        history = self._messages[:n]
         message = self._messages[n]
         if n == self._prefilled:
             prompt = template.prompt_text(history)

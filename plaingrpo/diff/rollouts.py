@@ -23,7 +23,6 @@ KEYS = {
     "advantages": ("advantages", "completion"),
 }
 _TINY = 1e-6  # rewards or advantages below this are 0 but for rounding
-_FLIP_SHARE = 0.25  # of the partings that other random numbers would cause; rounding causes far fewer
 
 
 def read_groups(groups: Iterable[Json]) -> Sampled:
@@ -109,16 +108,3 @@ def logp_gap(first: Sampled, second: Sampled) -> Gap | None:
     if not gaps:
         return None
     return max(gaps, key=size_of)._replace(size=sum(map(size_of, gaps)) / len(gaps))
-
-
-def look_flipped(first: Sampled, second: Sampled) -> bool:
-    """Whether a few completions part, where other random numbers would have made far more part."""
-    ids = first["completion_ids"]
-    other_ids = second["completion_ids"]
-    turns = [
-        place for place in first["logps"] if ids.get(_prompt_of(place)) == other_ids.get(_prompt_of(place))
-    ]
-    parted = sum(ids[place] != other_ids.get(place) for place in turns)
-    # Another draw would miss a token of probability p with probability 1 - p.
-    by_chance = sum(1 - math.exp(min(logp, 0)) for _, _, logp, _ in _shared_tokens(first, second))
-    return by_chance > 0 and 0 < parted <= max(1, _FLIP_SHARE * by_chance)

@@ -31,7 +31,6 @@ class Run:
         self.is_ours = _is_ours(folder)
         self.config: Json = {}
         self.records: Records = {}
-        self.other_metrics: set[str] = set()
         numbered = {path.name.removeprefix("checkpoint-"): path for path in disk.checkpoints(folder)}
         self.checkpoints = {int(n): path for n, path in numbered.items() if n.isdigit()}  # not the warm-up's
         self._groups: dict[int, list[Json]] = {}  # another trainer's, under the number of updates done
@@ -66,7 +65,6 @@ class Run:
             with _errors_at(place):
                 if _is_training(row):
                     self._add_metrics(_step(row), compared_metrics(row))
-                    self.other_metrics |= row.keys() - {*METRICS, "step", "mode"}
         for place, row in _rows(self.folder / "rollouts.jsonl"):
             with _errors_at(place):
                 if _is_training(row):

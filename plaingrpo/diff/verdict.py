@@ -9,7 +9,6 @@ from plaingrpo.config.settings import differing_settings
 from plaingrpo.console import count, excerpt
 from plaingrpo.diff.comparison import Comparison, Difference
 from plaingrpo.diff.gap import STAGES
-from plaingrpo.diff.rollouts import look_flipped
 from plaingrpo.diff.run import Run
 from plaingrpo.diff.tolerance import AT_FIRST, Tolerance, coarsest_precision
 
@@ -44,13 +43,7 @@ def _not_compared(comparison: Comparison) -> list[str]:
     """If the runs differ, only an earlier stage could be where that began."""
     difference = comparison.difference
     stages = STAGES[: STAGES.index(difference.gap.stage)] if difference else STAGES
-    missing = [
-        f"{stage}: both runs need {_NEEDS[stage]}" for stage in stages if not comparison.compared[stage]
-    ]
-    for run in comparison.runs:
-        if run.other_metrics:
-            missing.append(f"the other metrics of {run}: {', '.join(sorted(run.other_metrics))}")
-    return missing
+    return [f"{stage}: both runs need {_NEEDS[stage]}" for stage in stages if not comparison.compared[stage]]
 
 
 def _notes(comparison: Comparison) -> list[str]:
@@ -94,16 +87,10 @@ def _causes(comparison: Comparison, difference: Difference) -> list[str]:
     sampled = [run for run in comparison.runs if step in run.sampling_updates]
     if gap.stage not in ("prompts", "samples") or not sampled or step > comparison.updates:
         return []
-    replay = (
-        "Runs that sample other tokens part for good. To compare the rest, train one on the other's "
-        f"samples, with --replay {sampled[0]}/rollouts.jsonl."
-    )
-    if gap.stage == "samples" and len(sampled) == 2 and look_flipped(*(run.sampled(step) for run in sampled)):
-        return [
-            "It looks as if rounding flipped a sampled token: most completions and the log-probs agree.",
-            replay,
-        ]
-    return [replay]
+    return [
+        "Runs that sample other tokens part for good, and rounding alone can flip a token. To compare the "
+        f"rest, train one on the other's samples, with --replay {sampled[0]}/rollouts.jsonl."
+    ]
 
 
 def as_json(comparison: Comparison) -> Json:

@@ -1,20 +1,27 @@
 """How --explain looks: headings and tables that fit a terminal of 80 columns."""
 
+import textwrap
 from collections.abc import Sequence
 
 from plaingrpo import Tensors
 from plaingrpo.chat.chat import Chat
 from plaingrpo.collate import Batch
-from plaingrpo.console import INDENT, excerpt, say
+from plaingrpo.console import excerpt, say
 
-WIDTH = 79
+_WIDTH = 79
+_INDENT = "   "
 
 _TOKEN_WIDTH = 12
 _TOKENS = 6  # shown of each completion
 
 
 def stage(title: str, function: str, text: str) -> None:
-    say(f"\n{title}  [{function}]\n{INDENT}{text}")
+    say(f"\n{title}  [{function}]")
+    paragraph(text)
+
+
+def paragraph(text: str) -> None:
+    say(textwrap.fill(text, _WIDTH, initial_indent=_INDENT, subsequent_indent=_INDENT))
 
 
 def text_of(chat: Chat, ids: Sequence[int]) -> str:
@@ -35,7 +42,7 @@ def table(
     room = number_width - 1  # after a space
     for first, text, *numbers in [header, *lines]:
         cells = "".join(" " + _cell(number, room).rjust(room) for number in numbers)
-        say(f"{INDENT}{first!s:>3} {excerpt(str(text), text_width):{text_width}}{cells}")
+        say(f"{_INDENT}{first!s:>3} {excerpt(str(text), text_width):{text_width}}{cells}")
 
 
 def token_table(chat: Chat, batch: Batch, completions: list[int], shown: Tensors) -> None:

@@ -15,8 +15,8 @@ from torch import Tensor
 from plaingrpo import Tensors, UserError, variants
 from plaingrpo.collate import Batch, per_token, prefix_tree
 from plaingrpo.config import Config
-from plaingrpo.console import INDENT, count, excerpt, say, wrapped_to
-from plaingrpo.explain.layout import WIDTH, spans, stage, table, text_of, token_table
+from plaingrpo.console import count, excerpt, say
+from plaingrpo.explain.layout import paragraph, spans, stage, table, text_of, token_table
 from plaingrpo.journal import summary
 from plaingrpo.model import sequences
 from plaingrpo.models.opening import open_model
@@ -46,12 +46,12 @@ class _Step(Policy):
     def show_equation(self, number: int) -> None:
         """Quote it from the docstring of grpo.py, or of the copy."""
         if number in variants.replaced_equations(self.cfg):
-            say(f"{INDENT}Here plaingrpo/variants.py stands in for {summary.equation(number)}.")
+            paragraph(f"Here plaingrpo/variants.py stands in for {summary.equation(number)}.")
             return
         docstring = self.cfg.program.module.__doc__ or ""
         found = re.search(rf"^ *\({number}\) \w+ +(.*)", docstring, re.MULTILINE)
         if found:
-            say(f"{INDENT}({number})  {re.sub('  +', '  ', found[1])}")
+            paragraph(f"({number})  {re.sub('  +', '  ', found[1])}")
 
 
 class _OneStep(Plan):
@@ -66,7 +66,6 @@ class _OneStep(Plan):
         return False
 
 
-@wrapped_to(WIDTH)
 @refusals()
 def explain(cfg: Config) -> None:
     """Print one step of the program's own `train`, and write nothing."""
@@ -144,7 +143,7 @@ def _show_samples(step: _Step) -> None:
     chat = step.task.chat
     prompt = batch.prompt_ids[0]
     stage("1. Prompt", "grpo.py: Task.prompt", f"{count(len(prompt), 'token')}:")
-    say(INDENT + excerpt(text_of(chat, prompt), _PROMPT_LENGTH))
+    paragraph(excerpt(text_of(chat, prompt), _PROMPT_LENGTH))
 
     if cfg.replay:
         text = "Read from the replay."
@@ -159,7 +158,7 @@ def _show_samples(step: _Step) -> None:
 
     source = "the replay" if cfg.replay else ", ".join(step.task.functions.scorer.functions)
     stage("3. Rewards", "grpo.py: Policy.score", f"From {source}. A dash is unscored, or not the last turn.")
-    say(INDENT + "  ".join("-" if math.isnan(R) else f"{R:.4g}" for R in batch.rewards.tolist()))
+    paragraph("  ".join("-" if math.isnan(R) else f"{R:.4g}" for R in batch.rewards.tolist()))
 
 
 def _show_advantages(step: _Step) -> None:
@@ -172,8 +171,8 @@ def _show_advantages(step: _Step) -> None:
     if batch.advantages.dim() == 1:
         step.show_equation(1)
     else:
-        say(f"{INDENT}This program gives each token its own, as stage 8 shows. These are their means.")
-    say(INDENT + "  ".join(f"{A:+.4f}" for A in _mean_advantages(batch).tolist()))
+        paragraph("This program gives each token its own, as stage 8 shows. These are their means.")
+    paragraph("  ".join(f"{A:+.4f}" for A in _mean_advantages(batch).tolist()))
 
 
 def _show_pack(step: _Step) -> None:
@@ -190,7 +189,7 @@ def _show_pack(step: _Step) -> None:
         "from where it leaves the one before. Last tokens predict nothing and are left out. position_ids:"
     )
     stage("5. The prefix tree", "collate.py: prefix_tree", text)
-    say(INDENT + " | ".join(spans([positions[index] for index in run]) for _, run in runs))
+    paragraph(" | ".join(spans([positions[index] for index in run]) for _, run in runs))
 
     text = "Read from those positions. A token sees what is before it in its own run, and the run's context."
     stage("6. Who attends to whom", "model.py: sequences", text)

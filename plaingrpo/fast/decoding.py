@@ -9,12 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from plaingrpo.fast import products
-from plaingrpo.fast.products import StandIn, contiguous, onednn_product
+from plaingrpo.fast.products import StandIn, onednn_product
 from plaingrpo.model import Transformer
 
 _READ_THE_SAME = {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"}  # as the others in their module
-_PANEL = 32  # columns of Wᵀ that are multiplied at once; see _by_panels
-_IS_INTEL = "Intel" in products.CPU.get("cpu_name", "")  # there, panels are faster than oneDNN
 _LOW_BITS = 0xFFFF  # of a float32: those that bfloat16 lacks
 _GOLDEN_STEP = 40503  # of 2¹⁶; its multiples fill that range evenly
 _USUAL_TOKENS = 16  # in a pass; oneDNN chooses a weight's layout by this
@@ -79,8 +77,6 @@ def _one_product(layers: list[Any], dtype: torch.dtype) -> StandIn:
         bias = torch.cat(biases).detach().to(dtype)
     if not _suits_onednn(W, dtype):
         return partial(F.linear, weight=W, bias=bias)  # at least it is cast once, and not once a token
-    if _IS_INTEL and dtype == torch.float32 and len(W) % _PANEL == 0:
-        return partial(_by_panels, W.unflatten(0, (-1, _PANEL)).mT.contiguous(), bias)
     packed = products.ONEDNN._reorder_linear_weight(W, _USUAL_TOKENS)
     return lambda x: onednn_product(x.to(dtype), packed, bias)
 
@@ -101,15 +97,7 @@ def _matrix(layer: Any, dtype: torch.dtype) -> Tensor:
     return W.to(dtype)
 
 
-def _by_panels(panels: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-    """x Wᵀ + bias, where Wᵀ is cut into narrow panels [count, in, width] that each fit in the CPU's cache."""
-    count, size, _ = panels.shape
-    by_panel = x.reshape(-1, size).expand(count, -1, -1).bmm(panels)  # [count, tokens, width]
-    y = by_panel.transpose(0, 1).reshape(*x.shape[:-1], -1)
-    return y if bias is None else y.add_(bias)
-
-
 def _tall_product(W: Tensor, x: Tensor) -> Tensor:
     """x Wᵀ as (W xᵀ)ᵀ. For the head's tall matrix that is as fast, and needs no copy of it."""
     tokens = x.reshape(-1, x.shape[-1]).contiguous()
-    return contiguous(onednn_product(W, tokens).T).view(*x.shape[:-1], -1)
+    return onednn_product(W, tokens).T.contiguous().view(*x.shape[:-1], -1)

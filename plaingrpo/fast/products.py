@@ -38,14 +38,6 @@ def onednn_product(x: Tensor, W: Tensor, bias: Tensor | None = None) -> Tensor:
     return ONEDNN._linear_pointwise(x, W, bias, "none", [], "")
 
 
-def contiguous(x: Tensor) -> Tensor:
-    """x.contiguous(). For a transposed matrix, a shuffle of channels does the same twice as fast."""
-    if x.dim() != 2 or x.is_contiguous():
-        return x
-    channels = x.T.reshape(1, 1, 1, -1).permute(0, 3, 1, 2)
-    return F.channel_shuffle(channels, x.shape[1]).view(x.shape)
-
-
 def _suits_onednn(x: Tensor) -> bool:
     return bool(_ONEDNN_IS_FASTER and x.is_cpu and x.dtype == torch.float32 and x.numel())
 
@@ -53,7 +45,7 @@ def _suits_onednn(x: Tensor) -> bool:
 def product(x: Tensor, W: Tensor) -> Tensor:
     """x Wᵀ, without a gradient."""
     if _suits_onednn(x) and W.numel() >= LARGE_MATRIX:
-        return onednn_product(contiguous(x), W)
+        return onednn_product(x.contiguous(), W)
     return F.linear(x, W)
 
 

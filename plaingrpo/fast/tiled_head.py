@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plaingrpo.fast.embedding import large_zeros
 from plaingrpo.fast.products import product
 
 _CPU_TILE = 2048  # entries of the vocabulary, so that a tile fits in a CPU's cache
@@ -65,7 +64,7 @@ class _TiledLogps(torch.autograd.Function):
             return None, None, None
         g = (torch.zeros_like(log_sum) if d_logp is None else d_logp)[:, None]
         dh: Tensor = g * W[y]
-        dW = large_zeros(W) if ctx.needs_input_grad[1] else None
+        dW = torch.zeros_like(W) if ctx.needs_input_grad[1] else None
         size = _tile_size(h)
         for start in range(0, len(W), size):
             tile = slice(start, start + size)

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from plaingrpo.console import warn
 from plaingrpo.fast.block_attention import BlockAttention
 from plaingrpo.fast.decoding import stand_ins_for
-from plaingrpo.fast.embedding import FastEmbedding
 from plaingrpo.fast.products import StandIn, with_faster_products, with_stand_ins
 from plaingrpo.fast.recomputing import is_worth_recomputing, recomputed
 from plaingrpo.fast.shared_cache import CachedAttention, SharedCache
@@ -19,7 +18,6 @@ from plaingrpo.model import KVCache, ModelConfig, Transformer, _Attention, _Bloc
 class FastTransformer(Transformer):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
-        self.embed_tokens = FastEmbedding(self.embed_tokens)
         self.layers = nn.ModuleList(_FastBlock(config, layer) for layer in range(config.num_hidden_layers))
         self.wants_twins = True  # False under --kernels plain
         self._reasons_given: set[str] = set()

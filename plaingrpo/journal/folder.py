@@ -23,6 +23,7 @@ from plaingrpo.report import one_run
 from plaingrpo.run_folder import disk, run_file, scripts
 
 _CHECKERS = {"answer", "numeric", "numeric_and_finished", "math", "countdown"}
+_OTHER_ROWS = "changed, unless an older release began this run and read it otherwise"
 _UPDATE_SIZE = "completions in an update (per_device_train_batch_size × gradient_accumulation_steps × ranks)"
 
 
@@ -83,7 +84,7 @@ def _check_resume(folder: Path, now: Json, cfg: Config, model: Source) -> None:
     if changes:
         raise UserError(
             f"cannot resume: {'; '.join(changes)}. Undo that, or start a new run from the model that "
-            "`plaingrpo export` makes of this one."
+            "`plaingrpo export` makes of this one. A run that began in Python needs the same arguments."
         )
     if (folder / "final").exists() and then["max_steps"] and not disk.checkpoints(folder):
         raise UserError(
@@ -126,9 +127,9 @@ def _changed_inputs(then: Json, now: Json, model: Source) -> list[str]:
         "rewards": "the reward functions are others (--reward)",
         "env": "the environment is another (--env)",
         "tools": "the tools are others (--tools)",
-        "sft_data": f"the demonstrations have changed ({now['sft_file']})",
-        "train_data": f"the training data has changed ({now['replay'] or origin})",
-        "eval_data": f"the evaluation data has changed ({now['eval_file'] or origin})",
+        "sft_data": f"the demonstrations ({now['sft_file']}) have {_OTHER_ROWS}",
+        "train_data": f"the training data ({now['replay'] or origin}) has {_OTHER_ROWS}",
+        "eval_data": f"the evaluation data ({now['eval_file'] or origin}) has {_OTHER_ROWS}",
     }
     changed = [name for name in words if then["inputs"].get(name) != now["inputs"][name]]
     if "model" in changed and model.has_fingerprint(then["inputs"]["model"]):  # an older kind of it

@@ -2,6 +2,7 @@
 
 import atexit
 import signal
+import sys
 import time
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,11 +15,11 @@ from plaingrpo import UserError
 from plaingrpo.checkpoints.checkpoint import Checkpoint
 from plaingrpo.checkpoints.model_folders import set_models_aside, write_models
 from plaingrpo.checkpoints.own_state import own_state, refuse_lost_state, restore_state, variables_of
-from plaingrpo.checkpoints.resume_command import how_to_continue, python_line
+from plaingrpo.checkpoints.resume_command import how_to_continue
 from plaingrpo.checkpoints.saver import Saver
 from plaingrpo.checkpoints.snapshot import Snapshot, Training, restore_batch
 from plaingrpo.config import Config
-from plaingrpo.console import Interrupted, is_interactive, say
+from plaingrpo.console import Interrupted, say
 from plaingrpo.core import Record
 from plaingrpo.journal import folder, summary, trackers
 from plaingrpo.journal.evaluation import Evaluation
@@ -29,7 +30,7 @@ from plaingrpo.model import Transformer
 from plaingrpo.models.lora import refuse_frozen_twins
 from plaingrpo.plan import Plan
 from plaingrpo.ranks.ranks import Ranks
-from plaingrpo.run_folder import disk, run_file, scripts
+from plaingrpo.run_folder import disk, scripts
 from plaingrpo.run_folder.outcome import best_metric, best_step
 from plaingrpo.tasks.task import Task
 
@@ -49,12 +50,11 @@ class Journal(ExitStack):
         self._ranks = ranks
         self._start = Path.cwd()  # a reward may change it
         self._signals_held = ExitStack()
-        self._is_open = False
         self._is_guarded = False
         self._has_begun = False
         self._is_step_open = False  # its update is made, but the loop has yet to run its last lines
         self._is_closing = False
-        self.push(self._point_to_python)
+        self.push(_without_traceback)
 
     # ------------------------------------------------------------------------ before the first update
 
@@ -76,14 +76,13 @@ class Journal(ExitStack):
         if ranks.is_main:
             self.enter_context(folder.claimed(cfg, self._config, task.chat, self._start))
         self._folder = Path(ranks.from_main(self._config["output_dir"]))
-        self._is_open = True
         self._saved = folder.newest_checkpoint(self._folder, ranks)
         self._progress = folder.progress_so_far(self._saved, self._config, ranks)
         if self.step > plan.steps:
             raise UserError(f"the run has made {self.step} updates already: raise --max_steps to go on")
         self.logs = Logs(cfg, plan, ranks, task, self._folder, self._progress)
 
-        advice = how_to_continue(self._folder, type(cfg), inputs["arguments"])
+        advice = how_to_continue(self._folder)
         self._saver = Saver(self._folder, cfg, ranks, advice, self._saved.path.name if self._saved else None)
         self._open_trackers = self.enter_context(ExitStack())  # entered now, so that they close after a save
         self._began = time.perf_counter()
@@ -137,7 +136,7 @@ class Journal(ExitStack):
             if saved and self.step < self._plan.steps:
                 scripts.keep_program(self._folder, cfg.program.source, self.step)
                 set_models_aside(self._folder)
-        ranks.send_weights(self._model, self.step, to_all=True)
+        ranks.send_weights(self._model, to_all=True)
         self._mark()
         self._guard()
         self.enter_context(self._signals_held)
@@ -206,7 +205,7 @@ class Journal(ExitStack):
         self.logs.bar.update()
         records = self._log_update()
         self._signals_held.close()
-        self._ranks.send_weights(self._model, self.step)
+        self._ranks.send_weights(self._model)
         return records
 
     def _log_update(self) -> list[Record]:
@@ -307,16 +306,8 @@ class Journal(ExitStack):
     def _at_exit(self) -> None:
         self.__exit__(GeneratorExit, GeneratorExit(), None)
 
-    def _point_to_python(self, _kind: object, error: BaseException | None, _trace: object) -> None:
-        """Spare a notebook the traceback of a Ctrl-C, and say if a resume lacks arguments from Python."""
-        if type(error) is KeyboardInterrupt and is_interactive():  # there was nothing to save yet
-            raise Interrupted(signal.SIGINT) from None
-        if not isinstance(error, UserError) or not self._cfg.resume or self._is_open:
-            return
-        path = self._start / Path(str(self._cfg.output_dir)).expanduser()
-        arguments = run_file.read_run(path)["inputs"]["arguments"]
-        if arguments:
-            line = python_line(path, type(self._cfg), arguments)
-            error.args = (
-                f"{error}\nThe run was started from Python, and needs the same arguments:\n  {line}",
-            )
+
+def _without_traceback(_kind: object, error: BaseException | None, _trace: object) -> None:
+    """Spare a notebook the traceback of a Ctrl-C that came before there was anything to save."""
+    if type(error) is KeyboardInterrupt and hasattr(sys, "ps1"):
+        raise Interrupted(signal.SIGINT) from None

@@ -41,7 +41,7 @@ def describe(
         options |= {"model": None, "dtype": dtype_of(model)}
         if not cfg.lora_r:
             options |= adapter_options(model)
-        inputs["arguments"] = {"model": "model"} | inputs["arguments"]
+        inputs["arguments"] = ["model", *inputs["arguments"]]
     # These two are pinned, so that a later edit on the hub, or a later day, changes nothing.
     options["model_revision"] = source.commit if options["model"] else None
     if task.chat.is_dated:

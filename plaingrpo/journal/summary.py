@@ -29,7 +29,7 @@ _SHOWN = {  # a record's metrics that are printed, and their words
 
 
 _TEXT_WIDTH = 100  # of a question or an answer
-_NEARLY_ALL = 0.9  # of the answers
+_MOST = 0.5  # of the answers
 
 
 # ---------------------------------------------------------------------------- at the start
@@ -104,7 +104,7 @@ def outlook(record: Json, group_size: int) -> str:
         text += f", {record[prefix + 'frac_unscored']:.0%} get None for a reward"
     if group_size > 1:
         text += f", and {record.get(prefix + 'frac_reward_zero_std', 0):.0%} of the groups tie"
-    if cut_off < _NEARLY_ALL:
+    if cut_off < _MOST:
         return f"{text}."
     return f"Note: {text}. A model can learn to be brief. If it needs room, raise --max_completion_length."
 

@@ -36,25 +36,20 @@ def send(trackers: list[Tracker], record: Json) -> None:
 @contextmanager
 def _tensorboard(folder: Path, _config: Json) -> Iterator[Tracker]:
     """Open this once the logs are cut back to the checkpoint: the board will then show what they hold."""
-    from tensorboard.compat.proto.event_pb2 import Event, SessionLog  # type: ignore
     from torch.utils.tensorboard import SummaryWriter
 
-    # A restart event hides what was logged from its step on, which a resumed run will log again.
+    # `purge_step` hides what was logged from its step on, which a resumed run will log again.
     records = log_files.metrics(folder)
     last_step = records[-1]["step"] if records else 0
-    restart = Event(step=last_step, session_log=SessionLog(status=SessionLog.START))
 
     with disk.writing(folder / "tensorboard"):
-        writer = SummaryWriter(folder / "tensorboard", flush_secs=10)
+        writer = SummaryWriter(folder / "tensorboard", purge_step=last_step, flush_secs=10)
 
     def write(step: int, numbers: dict[str, float]) -> None:
         for name, value in numbers.items():
             writer.add_scalar(name, value, step)
 
     with closing(writer):
-        assert writer.file_writer
-        for _ in range(2):  # one of TensorBoard's readers ignores the first in a folder
-            writer.file_writer.add_event(restart)
         for record in records:
             if record["step"] == last_step:  # hidden too, since that step's evaluation may still be to come
                 send([write], record)

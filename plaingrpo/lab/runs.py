@@ -1,14 +1,13 @@
 """Runs each arm on each seed. A script's runs have processes of their own, and are skipped once finished.
 
 A run's folder is named after the arm, a digest of its options and of the script, and the seed. It also holds
-a digest of each file that the run read or imported. So a new seed or arm costs only its own runs, and the
+a digest of each file that the run read or imported. So a new seed costs only its own runs, and the
 results of other code or data are never taken for ours.
 
 No other process can import a function from a notebook's cell, and no file says what it depends on. So those
 runs are made in this process, and in new folders every time.
 """
 
-import ast
 import hashlib
 import io
 import json
@@ -55,7 +54,7 @@ def run_arms(run: Run, arms: dict[str, Values], seeds: list[int], folder: Path, 
     waiting = []
     state_of = cache(watching.state_of)
     for arm, options in arms.items():
-        made_by = (run, arm, options, _statements(script, arms)) if script else (arm, time.time_ns())
+        made_by = (run, arm, options, script.read_bytes()) if script else (arm, time.time_ns())
         name = _name(arm, made_by)
         folders[arm] = [folder / f"{name}-seed{seed}" for seed in seeds]
         for seed, path in zip(seeds, folders[arm], strict=True):
@@ -158,14 +157,3 @@ def _name(arm: str, made_by: object) -> str:
     words = re.findall(r"[\w.]+", arm, re.ASCII)
     readable = "-".join(words)[:40].strip(".-") or "arm"
     return f"{readable}-{digest[:8]}"
-
-
-def _statements(script: Path, arms: dict[str, Values]) -> list[str]:
-    """All but two that no run reads: the arms' assignment, and the `__main__` block."""
-    names = [name for name, value in vars(sys.modules["__main__"]).items() if value is arms]
-    kept = []
-    for text in map(ast.unparse, ast.parse(script.read_bytes()).body):
-        sets_arms = any(re.match(rf"{name}( \|?=|:|\[)", text) for name in names)
-        if not sets_arms and not text.startswith("if __name__ == '__main__':"):
-            kept.append(text)
-    return kept

@@ -57,7 +57,6 @@ class Ranks:
         self.trains = rank < self.trainers
         self.fsdp = fsdp and self.trainers > 1
         self.shards = self.fsdp and self.trains  # this rank holds slices, so a save needs it
-        self.version = 0  # updates in the weights that this rank samples with
         self.last_words: Callable[[], str] = str  # saves the run, if this process must be ended from outside
         self._contact = Contact(rank, world, timeout)
         self._groups: _Groups | None = None
@@ -79,16 +78,11 @@ class Ranks:
         return items[len(items) * place // count : len(items) * (place + 1) // count]
 
     def gather_rollouts(self, mine: list[Rollout]) -> list[Rollout]:
-        """All ranks' rollouts, in order. Each must come from the weights that rank 0 has."""
-        records = [asdict(rollout) for rollout in mine] if self.world > 1 else []
-        shares = self.gather((self.version, records))
-        versions = [version for version, _ in shares]
-        for rank, version in enumerate(versions):
-            if version != versions[0]:
-                raise UserError(f"rank {rank} sampled with weights of version {version}, not {versions[0]}")
+        """All ranks' rollouts, in order."""
         if self.world == 1:
             return mine
-        return [_as_rollout(record) for _, share in shares for record in share]
+        shares = self.gather(list(map(asdict, mine)))
+        return [_as_rollout(record) for share in shares for record in share]
 
     # ------------------------------------------------------------------------ sending
 
@@ -134,18 +128,14 @@ class Ranks:
                 for work in [dist.all_reduce(grad, group=group, async_op=True) for grad in grads]:
                     wait_for(work)
 
-    def send_weights(self, model: nn.Module, version: int, to_all: bool = False) -> None:
+    def send_weights(self, model: nn.Module, to_all: bool = False) -> None:
         """Rank 0 announces the trained tensors by name, dtype and shape, and then broadcasts them.
 
         They go to the samplers. The other trainers have made the same update themselves.
         """
         to_all = to_all and self.world > 1 and not self.fsdp
-        if self.samplers or to_all:
-            version = self.from_main(version)
-            self._broadcast_weights(model, to_all)
-        self.version = version
-
-    def _broadcast_weights(self, model: nn.Module, to_all: bool) -> None:
+        if not (self.samplers or to_all):
+            return
         trained = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
         groups = self._groups_for(list(trained.values()))
         own_list = [(name, str(p.dtype).removeprefix("torch."), list(p.shape)) for name, p in trained.items()]

@@ -11,7 +11,7 @@ from plaingrpo.config.settings import differing_settings, settings_of
 from plaingrpo.console import warn
 from plaingrpo.report.charts import charts_of
 from plaingrpo.report.curves import Records, colour, last_values
-from plaingrpo.report.page import task_in_words, write_page
+from plaingrpo.report.page import write_page
 from plaingrpo.run_folder import log_files, run_file
 
 _SCRIPT = "the training script"  # two of a run's settings
@@ -32,7 +32,7 @@ class Arm(NamedTuple):
     cells: dict[str, str]  # by the title of their column
 
 
-def write_comparison(output: Path, arms: list[Arm], notes: list[str], tasks: Sequence[str] = ()) -> Path:
+def write_comparison(output: Path, arms: list[Arm], notes: list[str]) -> Path:
     """Write the page. The notes are also printed."""
     for note in notes:
         warn(note)
@@ -40,7 +40,6 @@ def write_comparison(output: Path, arms: list[Arm], notes: list[str], tasks: Seq
         output,
         "comparison.html",
         title="Comparison",
-        tasks=tasks,
         notes=notes,
         columns=dict.fromkeys(title for arm in arms for title in arm.cells),
         arms=arms,
@@ -75,7 +74,7 @@ def compare_runs(folders: Sequence[AnyPath], output: AnyPath) -> Path:
                 f"seed {seed} is repeated, in the arm of {first}. Those are not independent runs, so the "
                 "arm's mean counts that seed more than once, and its spread is too small."
             )
-    return write_comparison(output, arms, notes, sorted(set(map(task_in_words, configs.values()))))
+    return write_comparison(output, arms, notes)
 
 
 def _settings(config: Json, folder: Path) -> Values:

@@ -8,7 +8,7 @@ from plaingrpo.config.options import defaults
 from plaingrpo.config.settings import settings_of
 from plaingrpo.console import warn
 from plaingrpo.report.charts import charts_of
-from plaingrpo.report.page import task_in_words, write_page
+from plaingrpo.report.page import write_page
 from plaingrpo.report.samples import samples_of
 from plaingrpo.run_folder import log_files, run_file
 from plaingrpo.run_folder.outcome import Outcome
@@ -28,7 +28,6 @@ def write_report(folder: AnyPath) -> Path:
         folder / "report.html",
         "run.html",
         title=folder.absolute().name,
-        task=task_in_words(config),
         updates=records[-1]["step"] if records else None,
         outcome=Outcome(folder),
         options=_options(settings_of(config, folder)),

@@ -7,18 +7,8 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from plaingrpo import Json
-from plaingrpo.config.options import as_list
 from plaingrpo.console import count, escape, excerpt, fold_repeats, shorten
 from plaingrpo.run_folder import disk
-
-_BUILT_IN_TASKS = {
-    "sort": "to sort four digits: after 3141= the right answer is 1134",
-    "addition": "to add two numbers of two digits, and to reply with the sum alone",
-    "gsm8k": "to solve GSM8K's word problems in school arithmetic",
-    "shapes": "to name the colour and the shape in a small picture",
-    "guess": "to find a secret from 1 to 7, hearing 'higher' or 'lower' after each wrong guess",
-}
 
 
 def inline(file: Path) -> str | None:
@@ -57,16 +47,3 @@ def write_page(file: Path, template: str, **values: Any) -> Path:
 def _without_controls(value: Any) -> str:
     """Autoescaping leaves control characters in, and some of them would turn the text around."""
     return value if isinstance(value, Markup) else escape(str(value))
-
-
-def task_in_words(config: Json) -> str:
-    """What a run was asked to learn, as the end of a sentence that begins "The task is"."""
-    if config.get("replay"):
-        return "to learn from recorded groups"
-    if "train_dataset" in config["inputs"]["arguments"]:
-        return "to answer the prompts that were passed from Python"
-    files = config.get("train_file")
-    if config.get("task") in _BUILT_IN_TASKS and (not files or "/gsm8k" in str(files)):
-        return _BUILT_IN_TASKS[config["task"]]
-    names = [Path(file).name for file in as_list(files or config.get("eval_file"))]
-    return f"to answer the prompts in {', '.join(names) or 'its data'}"

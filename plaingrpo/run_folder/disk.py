@@ -16,7 +16,6 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from plaingrpo import Json, UserError
-from plaingrpo.console import is_interactive
 
 LOGS = ("metrics.jsonl", "rollouts.jsonl", "updates.jsonl")
 _OURS = (*LOGS, "config.json", "tokenizer.json", "report.html", "program.py", "final", "adapter", "base")
@@ -105,8 +104,10 @@ def claim(start: Path, output_dir: str | None, label: str, resume: bool) -> Path
     except OSError as error:
         raise UserError(f"cannot make the run folder {error.filename}: {error.strerror}") from error
     if taken and not resume:
-        cure = "resume=True, or change output_dir" if is_interactive() else "--resume, or change --output_dir"
-        raise UserError(f"{folder} already holds a run ({taken[0]}): add {cure}.")
+        raise UserError(
+            f"{folder} already holds a run ({taken[0]}): add --resume (in Python, resume=True), "
+            "or change --output_dir."
+        )
     return folder
 
 

@@ -105,7 +105,7 @@ class Outcome:
 
     def _compare(self, first: int, last: int) -> None:
         changes = []
-        shown = []
+        shown: list[tuple[Json, Json]] = []
         for pair in zip(self._rollouts.groups(first), self._rollouts.groups(last), strict=False):
             before, after = ([x for x in group["rewards"] if x is not None] for group in pair)
             if before and after:

@@ -2,16 +2,12 @@
 
 import json
 import os
-import re
 from pathlib import Path
 from typing import Any
 
 from plaingrpo import Json, UserError
 
 FORMAT_VERSION = 2  # of a run folder: its config, logs and checkpoints
-
-
-_ARGUMENT = re.compile(r"(\w+)=(\[.*?\]|[^,]+)")
 
 
 def check_format(version: object, path: Path) -> None:
@@ -32,9 +28,6 @@ def read_run(folder: Path) -> Json:
     if "format_version" in config:
         check_format(config["format_version"], path)
         if isinstance(config.get("inputs"), dict):
-            arguments = config["inputs"].get("arguments") or ""
-            if isinstance(arguments, str):  # a stored run may have the text ", model=model, reward=[a, b]"
-                config["inputs"]["arguments"] = dict(_ARGUMENT.findall(arguments))
             return after_a_move(config, folder)
     raise UserError(
         f"{folder} is no run folder: it has no config.json that a run wrote. Name the folder that has the "

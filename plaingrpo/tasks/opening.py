@@ -15,7 +15,7 @@ from plaingrpo.data.data import Data, joined
 from plaingrpo.data.demonstrations import Demonstrations, read_demonstrations
 from plaingrpo.data.held_out import HeldOut, hold_out, say_left_out
 from plaingrpo.data.loader import Loader
-from plaingrpo.data.migration import READING, THIRD_READING, check_digests, resuming
+from plaingrpo.data.migration import READING, THIRD_READING, resuming
 from plaingrpo.data.paths import label_of
 from plaingrpo.data.replay import read_replay
 from plaingrpo.data.unread import check_unread
@@ -58,8 +58,8 @@ def open_tasks(
     tools = _listed("tools", tools)
     datasets = {"train_dataset": train_dataset, "eval_dataset": eval_dataset}
     passed = {"reward": reward, "tools": tools, "compute_metrics": compute_metrics, "env": env}
-    arguments = {name: name for name, rows in datasets.items() if rows is not None}
-    arguments |= {name: _as_python(given) for name, given in passed.items() if given}
+    arguments = [name for name, rows in datasets.items() if rows is not None]
+    arguments += [name for name, given in passed.items() if given]
 
     finder = Finder()  # A function that was passed stands in for its option.
     evaluates = cfg.eval_file or cfg.eval_holdout or cfg.task or eval_dataset is not None
@@ -90,14 +90,12 @@ def open_tasks(
                 check_golds(function, data, reader.table.is_all_text)
             if not env:  # an environment gets the whole row, and may show any of it
                 check_unread(reader, data.problems, scorer.columns())
-        if reading < READING:
-            check_digests(stored, train, held, None if demonstrations is None else demonstrations.digest)
 
     warm_up: Demonstrations | Data | None = demonstrations
     if warm_up is None and chat.source.is_built_in:
         warm_up = rows
     found = {"eval_file": held, "env": env or cfg.env or tools, "sft_file": warm_up is not None}
-    note_idle_options(cfg, chat, found | arguments)
+    note_idle_options(cfg, chat, found | dict.fromkeys(arguments))
 
     has_chats = any(data.has_chats for data in scored)
     chat = chat.with_data(has_chats or (demonstrations is not None and demonstrations.has_chats))
@@ -118,14 +116,6 @@ def _listed(name: str, given: Sequence[Function] | Function) -> list[Function]:
     if not all(map(callable, functions)):
         raise UserError(f"{name}= takes functions. Give names and file.py:function to Config({name}=...).")
     return functions
-
-
-def _as_python(given: Any) -> str:
-    """A function or a list of them, as the user would write it again, such as "[mine]"."""
-    if isinstance(given, list):
-        return f"[{', '.join(map(_as_python, given))}]"
-    name = getattr(given, "__name__", "")
-    return name if name.isidentifier() else "..."
 
 
 # ---------------------------------------------------------------------------- the data

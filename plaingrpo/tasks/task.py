@@ -43,7 +43,7 @@ class Functions:
     tools: Toolbox | None = None
     compute_metrics: Function | None = None
     digests: dict[str, str] = field(default_factory=dict)  # of the files that they came from
-    arguments: dict[str, str] = field(default_factory=dict)  # those given to `train`, each written as Python
+    arguments: list[str] = field(default_factory=list)  # the names of those that were given to `train`
     notes: set[str] = field(default_factory=set)  # those about them that were printed
 
 

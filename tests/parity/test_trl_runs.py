@@ -80,7 +80,7 @@ def test_trl_follows_the_golden_run(golden, name):
     assert result["updates"] == 20, result
     assert result["tolerance"] < 1e-3
     lacking = [words.partition(":")[0] for words in result["not_compared"]]
-    assert lacking == ["prompts", "advantages", "the other metrics of trl"]
+    assert lacking == ["prompts", "advantages"]
 
 
 @pytest.mark.parametrize(
