@@ -34,7 +34,7 @@ FAULTS = {
     "token sum": "number of completions",
     "mean of micro-batch means": "mean of micro-batch means",
     "accumulation undivided": "4 times the reference",
-    "accumulation divided twice": "1/4 of the reference",
+    "accumulation divided twice": "0.25 times the reference",
     "stop token dropped": "stop token",
     "mask shifted": "shifted to the right",
     "padding trained": "padding is not masked",

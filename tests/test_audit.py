@@ -222,9 +222,8 @@ def test_an_advantage_fault_is_found_from_the_gradient_alone():
 def test_tolerances_follow_the_dtype():
     rounded = {name: x.double() for name, x in trace(0, torch.bfloat16).items()}
     assert check(rounded, "bfloat16", **FLAGS).ok
-    verdict = check(rounded, **FLAGS)
-    assert not verdict.ok
-    assert "--precision" in str(verdict)
+    assert "--precision bfloat16" in check(rounded, **FLAGS).causes[0]
+    assert check(rounded, accept=["precision"], **FLAGS).ok
 
 
 def test_a_weak_trace_gets_warnings_and_one_without_advantages_is_refused():

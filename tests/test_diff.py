@@ -350,7 +350,7 @@ def test_a_sparse_record_may_be_a_mean_or_the_last_value():
 @pytest.mark.parametrize("value", [math.nan, math.inf, None, "nan"])
 def test_a_loss_that_is_no_number_differs(value):
     assert parting(foreign("a", RECORDS), foreign("b", changed(RECORDS, 4, loss=value))) == (4, "loss")
-    assert "no finite number in b" in printed("a", "b")[1]
+    assert "NaN in b" in printed("a", "b")[1]
 
 
 def test_an_option_that_was_saved_as_text_is_shown_in_quotes():

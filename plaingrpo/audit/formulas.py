@@ -248,10 +248,6 @@ def ratio_of(t: Tokens, s: Slots) -> Tensor:
 # ---------------------------------------------------------------------------- the KL term
 
 
-def kl_has_wrong_ratio(s: Slots) -> bool:
-    return s["use_bias_correction_kl"] and s["kl_ratio"] == "policy" and s["ratio"] in WRONG_RATIOS
-
-
 def kl(t: Tokens, s: Slots) -> Tensor:
     """The KL term, [N, T]."""
     fault = s["kl_term"]
@@ -269,7 +265,7 @@ def kl(t: Tokens, s: Slots) -> Tensor:
     ratio = (t.logps - old).where(t.mask, 0).exp()
     if fault == "ratio_detached":
         term = term * ratio.detach()
-    elif kl_has_wrong_ratio(s):
+    elif s["use_bias_correction_kl"] and s["kl_ratio"] == "policy" and s["ratio"] in WRONG_RATIOS:
         term = term * ratio_of(t, s)
     elif s["use_bias_correction_kl"]:
         term = term * ratio

@@ -30,7 +30,9 @@ _NEEDED_ARRAYS = {  # for each option that is on
     "use_sampler_logps": "sampler_logps",
     "vllm_importance_sampling_correction": "sampler_logps",
 }
-_FINDINGS_WITHOUT_SLOT = "logps prompt_ids stop_token rows result arrays sampler_logps logps_grad".split()
+_FINDINGS_WITHOUT_SLOT = (
+    "logps prompt_ids precision stop_token rows result arrays sampler_logps logps_grad".split()
+)
 
 
 @dataclass(frozen=True)

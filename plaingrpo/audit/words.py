@@ -17,16 +17,11 @@ from plaingrpo.audit.step import Step
 from plaingrpo.audit.verdict import Finding
 
 
-def _shown(value: Any) -> str:
-    if value is None:
-        return "none"
-    return value if isinstance(value, str) else f"{value:g}"
-
-
 def _filled(template: str, value: Any) -> str:
     """A Part's words, with the slot's number in them. In a value such as "constant 512", that is the size."""
-    number = value.partition(" ")[2] if isinstance(value, str) else _shown(value)
-    return template.replace("{}", number)
+    if isinstance(value, str):
+        return template.format(value.partition(" ")[2])
+    return template.format("none" if value is None else f"{value:g}")
 
 
 def finding_id(slot: str, value: Any) -> str:
@@ -50,16 +45,12 @@ def _finding(step: Step, slots: Slots, slot: str, stages: list[str]) -> Finding:
     size = share(step.expected(without, stage).value - result, result)
 
     whose = part_of(slot, value).whose
-    if slot == "factor" and value > 0 and not _is_whole(value):
+    if slot == "factor" and value > 0 and not (value.is_integer() or (1 / value).is_integer()):
         whose = "no trainer that we know"  # and no known bug either
     elif is_only_logged and slot in ("policy", "kl_estimator") and whose != BUG:
         whose = VALUE
     kind = whose if whose in (BUG, VALUE) else CONVENTION
     return Finding(finding_id(slot, value), kind, text_of(slot, value), size, "" if whose == kind else whose)
-
-
-def _is_whole(factor: float) -> bool:
-    return factor.is_integer() or (1 / factor).is_integer()
 
 
 def cause(slots: Slots, reference: Slots) -> str:
@@ -95,8 +86,7 @@ def _statement(slot: str, value: Any) -> str:
     if slot not in ("factor", "logged_factor"):
         return _filled(text, value)
 
-    is_fraction = 0 < abs(value) < 1 and _is_whole(value)
-    text = text.format(f"1/{1 / value:g} of" if is_fraction else f"{value:g} times")
+    text = text.format(f"{value:g} times")
     if value == 0:
         return f"{text}: is something detached?"
     if value < 0:

@@ -136,6 +136,4 @@ def as_text(comparison: Comparison) -> str:
 
 
 def _shown(value: Any) -> str:
-    if isinstance(value, float) and math.isnan(value):
-        return "no finite number"  # a log's null, NaN and Infinity are all read as NaN
     return excerpt(json.dumps(value, ensure_ascii=False))

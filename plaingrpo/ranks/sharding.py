@@ -32,7 +32,7 @@ class Sharding:
         self._saving_mesh = DeviceMesh.from_group(saving_group, "cpu", mesh_dim_names=("saving",))
         # A sharded model cannot be copied, so copies are made of this one, which has no weights.
         no_weights = {
-            p: torch.empty(p.shape, dtype=_weight_dtype(model), device="meta") for p in model.parameters()
+            p: torch.empty(p.shape, dtype=model.norm.weight.dtype, device="meta") for p in model.parameters()
         }
         self._skeleton = _copy_with(model, no_weights)
         self._shard(model, model.norm.weight.detach())
@@ -58,7 +58,7 @@ class Sharding:
     def sharded_copy(self, model: Transformer) -> Transformer:
         """A copy of the model, which shares the weights that never move."""
         twin = copy.deepcopy(self._skeleton)
-        self._shard(twin, torch.empty(0, dtype=_weight_dtype(model), device="meta"))
+        self._shard(twin, torch.empty(0, dtype=model.norm.weight.dtype, device="meta"))
         copies = {p: nn.Parameter(p.detach().clone()) for p in model.parameters() if p.requires_grad}
         slices = {name: copies.get(p, p) for name, p in model.named_parameters(remove_duplicate=False)}
         twin.load_state_dict(copy.deepcopy(dict(model.named_buffers())) | slices, strict=False, assign=True)
@@ -105,10 +105,6 @@ def _give_back_large_buffers() -> None:
     """This lasts for the process. glibc would keep freed weights' room, and undo what sharding saves."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _LARGE_BYTES)
-
-
-def _weight_dtype(model: Transformer) -> torch.dtype:
-    return model.norm.weight.dtype
 
 
 def _copy_with(model: Transformer, tensors: dict[Any, Tensor]) -> Transformer:

@@ -88,5 +88,4 @@ def _draw_one(axes: Any, curve: Series, colour: str) -> Any:
     runs = np.array([window.mean(0) for window in windows])  # [points, runs]
     axes.fill_between(steps, runs.min(1), runs.max(1), color=colour, alpha=0.15, linewidth=0)
     marker = "." if points < _FEW_POINTS else ""
-    style = ":" if points <= 2 else "-"  # dotted, since nothing was measured in between
-    return axes.plot(steps, runs.mean(1), marker + style, color=colour, linewidth=1.4)[0]
+    return axes.plot(steps, runs.mean(1), marker=marker, color=colour, linewidth=1.4)[0]

@@ -6,10 +6,10 @@ import os
 import re
 import shutil
 import sys
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import accumulate, count
+from datetime import datetime
+from itertools import accumulate
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -94,10 +94,8 @@ def _flush(path: Path) -> None:
 
 def claim(start: Path, output_dir: str | None, label: str, resume: bool) -> Path:
     """The folder for this run, as seen from the directory `start`. Another run's is refused."""
+    folder = start / Path(output_dir or f"runs/{label}-{datetime.now():%Y%m%d-%H%M%S-%f}").expanduser()
     try:
-        if output_dir is None:
-            return _fresh_folder(start / "runs", f"{label}-{time.strftime('%Y%m%d-%H%M%S')}")
-        folder = start / Path(output_dir).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
         taken = [name for name in _OURS if (folder / name).exists()]
         taken += [path.name for path in checkpoints(folder)]
@@ -108,18 +106,6 @@ def claim(start: Path, output_dir: str | None, label: str, resume: bool) -> Path
             f"{folder} already holds a run ({taken[0]}): add --resume (in Python, resume=True), "
             "or change --output_dir."
         )
-    return folder
-
-
-def _fresh_folder(parent: Path, name: str) -> Path:
-    """A new folder, with -2, -3 and so on after its name if other runs began in the same second."""
-    parent.mkdir(parents=True, exist_ok=True)
-    folder = parent / name
-    for number in count(2):
-        with suppress(FileExistsError):
-            folder.mkdir()
-            break
-        folder = parent / f"{name}-{number}"
     return folder
 
 
