@@ -9,6 +9,7 @@ Further arguments are flags of the runs.
 """
 
 import csv
+import io
 import random
 import sys
 import tempfile
@@ -18,6 +19,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from benchmarks.learning import run
+from plaingrpo import Values
 from plaingrpo.grpo import Config, train
 from plaingrpo.run_folder.outcome import Outcome
 
@@ -104,9 +106,11 @@ def chance() -> None:
         run("--task sort --max_steps 0", Path(scratch, "start"))
         for seed in range(RUNS_OF_CHANCE):
             folder = Path(scratch, str(seed))
-            start = {"task": "sort", "model": f"{scratch}/start/final", "sft_steps": 0}
-            config = Config(**start, learning_rate=0.0, max_steps=1, seed=seed, output_dir=str(folder))
-            with redirect_stdout(None):
+            start: Values = {"task": "sort", "model": f"{scratch}/start/final", "sft_steps": 0}
+            config = Config(
+                **start, learning_rate=0.0, max_steps=1, seed=seed, disable_tqdm=True, output_dir=str(folder)
+            )
+            with redirect_stdout(io.StringIO()):
                 list(train(config))
             [line] = [line for line in Outcome(folder).lines if line.startswith("Verdict")]
             words[line.partition(".")[0]] += 1

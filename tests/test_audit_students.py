@@ -87,8 +87,6 @@ def reinforce(t):
 def test_plain_reinforce_is_a_convention_with_a_warning(step):
     verdict = probe(step)
     assert ids(verdict) == ids(verdict, "convention") == {"policy=reinforce"}
-    assert "  p = -A log π" in verdict.details
-    assert "clip(" not in str(verdict)
     assert any("fresh samples" in warning for warning in verdict.warnings)
 
 

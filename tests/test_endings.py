@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -137,7 +138,7 @@ def test_a_signal_saves_while_a_reward_still_waits_for_its_threads(job):
 
 
 @pytest.mark.slow
-def test_sigterm_under_torchrun_and_the_printed_command(job):
+def test_sigterm_under_torchrun_and_the_printed_flags(job):
     helpers.require_posix()
     Path("event").write_text(SLEEP, "utf-8")
     place = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={helpers.free_port()}"]
@@ -147,7 +148,8 @@ def test_sigterm_under_torchrun_and_the_printed_command(job):
     agent.terminate()
     [line] = [line for line in agent.communicate(timeout=90)[1].splitlines() if "--resume" in line]
     Path("event").unlink()
-    done = subprocess.run(line, shell=True, capture_output=True, encoding="utf-8", cwd="/")
+    more = shlex.split(line[line.index("--resume") :])
+    done = subprocess.run([*words, *more], capture_output=True, encoding="utf-8")
     assert "checkpoint-2: 2 of 4" in done.stdout, done.stderr
     Folder("it's out").assert_identical(run_on_ranks(2, job))
 
@@ -204,9 +206,10 @@ def test_a_generator_that_is_left_open_saves_at_exit_and_says_how_to_go_on_in_py
     options = base | {"reward": None, "output_dir": "out"}
     done = python("-c", f"{head}records = train(Config(**{options!r}), reward=mine)\nnext(records)")
     assert done.returncode == 0 and "Traceback" not in done.stderr and Path("out/checkpoint-1").exists()
-    line = done.stderr.splitlines()[-1].strip()
-    assert helpers.command(*flags(RESUME)) == 2 and line in capsys.readouterr().err
-    exec(head + line, names := {})
+    config = done.stderr[done.stderr.index("Config(") :].strip(".\n")
+    assert helpers.command(*flags(RESUME)) == 2
+    assert "same arguments" in capsys.readouterr().err
+    exec(f"{head}list(train({config}, reward=mine))", names := {})
     Folder("out").assert_identical(run(base, reward=names["mine"]))
 
 

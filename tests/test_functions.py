@@ -145,7 +145,7 @@ def test_a_reward_may_change_directory_as_it_loads_and_as_it_runs(pictures, rank
         ("reward", "k['log_metric']('reward', 1) or ONES", "hide ours"),
         ("reward", "[1e308 * x for x in ONES]", "returned 1e+308"),
         ("reward", "[k['log_metric']('x', x) for x in (math.inf, -math.inf, 1e308, 1e308)] and ONES", None),
-        ("compute_metrics", "{'kl': 'none'}", "one of our names"),
+        ("compute_metrics", "{'reward': 1}", "hide ours"),
         ("compute_metrics", "{'a': {np.int64(1): [np.float32(0.5), (np.bool_(1), math.inf)]}}", None),
         ("env", "'\\ud800'", "surrogate"),
     ],

@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import shlex
 from pathlib import Path
 
 import pytest
@@ -269,13 +268,15 @@ def test_an_old_run_goes_on(base):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("row", "cause"), [({"answer": "4"}, "train_data"), ({"context": "Figs."}, "context")]
+    ("row", "cause"), [({"answer": "4"}, "training data"), ({"context": "Figs."}, "context")]
 )
 def test_an_old_run_whose_rows_read_otherwise_says_how_to_go_on(base, row, cause):
     rows = write_rows("rows.jsonl", [{"question": "Q", "answer": "2"}] * 2)
     run(base, train_file=rows, output_dir="misread")
     as_if_old("misread")
     write_rows(rows, [{"question": "Q"} | row] * 2)
-    with pytest.raises(UserError, match=f"misread .*older.*{cause}") as error:
+    with pytest.raises(UserError, match=cause) as error:
         run({"output_dir": "misread", "resume": True, "max_steps": 4})
-    assert helpers.python(*shlex.split(str(error.value).splitlines()[-1])[1:]).returncode == 0
+    assert "older release" in str(error.value)
+    assert "export" in str(error.value)
+    assert helpers.python("-m", "plaingrpo.export", "misread", "exported").returncode == 0

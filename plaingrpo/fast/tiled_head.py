@@ -64,7 +64,7 @@ class _TiledLogps(torch.autograd.Function):
             return None, None, None
         g = (torch.zeros_like(log_sum) if d_logp is None else d_logp)[:, None]
         dh: Tensor = g * W[y]
-        dW = torch.zeros_like(W) if ctx.needs_input_grad[1] else None
+        dW = torch.empty_like(W) if ctx.needs_input_grad[1] else None
         size = _tile_size(h)
         for start in range(0, len(W), size):
             tile = slice(start, start + size)

@@ -49,7 +49,7 @@ def test_ranks():
 def test_the_audit():
     [probed] = run_page("audit.md")
     assert "1 passed" in probed
-    assert "p = -min(ρ A, clip(ρ, 0.8, 1.28) A)" in probed
+    assert "--epsilon_high 0.28" in probed
 
 
 def test_the_golden_cases():

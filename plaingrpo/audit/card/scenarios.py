@@ -86,6 +86,7 @@ def _micro_batches(size: int, count: int) -> Scenario:
     )
 
 
+_SIGNS_OF_DROPOUT = ["logps=unnamed", "sampler=temperature", "sampler=context", "sampler=unnamed"]
 PLAIN = "plain"
 SINGLY = "micro-batches of 1"
 SCENARIOS = {
@@ -104,7 +105,7 @@ SCENARIOS = {
     "tied groups": Scenario(tie=0.5),
     "a tie that rounds": Scenario({"max_steps": 1}, tie=0.83, blames={"objective=unnamed": ROUNDED_TIE}),
     "small rewards": Scenario(reward_scale=1e-4),  # only here does the std's epsilon show
-    "dropout": Scenario(dropout=0.5, blames={"logps=unnamed": "logps=dropout"}),
+    "dropout": Scenario(dropout=0.5, blames=dict.fromkeys(_SIGNS_OF_DROPOUT, "logps=dropout")),
     "evaluation": Scenario(evaluates=True),
     "resume": Scenario(resume_after=1),
     "reuse with KL": Scenario({"num_iterations": 2, "max_steps": 4, "beta": 0.1}),
