@@ -223,7 +223,7 @@ MUTANTS = {
         "range(0, len(task), self._rows_in_batch)",
         "range(0, max(1, len(task) - self._rows_in_batch + 1), self._rows_in_batch)",
     ),
-    "evaluation is logged as training": ("evaluate", 'logs.publish("eval",', 'logs.publish("train",'),
+    "evaluation is logged as training": ("evaluate", '"eval", "step": step} |', '"train", "step": step} |'),
     "pass@k draws with replacement": (
         "evaluate",
         "math.comb(n - right, k) / math.comb(n, k)",

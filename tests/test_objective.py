@@ -88,6 +88,13 @@ def test_expected_kl_and_its_gradient(corrected, expected):
     close(torch.autograd.grad(total, logits)[0][0], expected, 1e-6)
 
 
+def test_each_tokens_kl_is_k3():
+    """k1 has the same expectation, and expected gradient, so only a single token tells them apart."""
+    logps = tensor([[0.8], [0.2]]).log()
+    loss, _ = loss_and_gradient(logps, [0, 0], MASK[:, :1], ref=tensor([[0.5], [0.5]]).log(), beta=1.0)
+    close(loss.kl[:, 0], [0.625 - math.log(0.625) - 1, 2.5 - math.log(2.5) - 1])
+
+
 def test_the_ratio_is_clipped_for_each_token():
     logps, old, mask = tensor([[0.3, 0.1]]).log(), tensor([[0.2, 0.2]]).log(), torch.ones(1, 2).bool()
     loss, gradient = loss_and_gradient(logps, [1], mask, old)
