@@ -108,7 +108,7 @@ def _run_of(path: Path) -> Json:
 
 
 def _open(path: Path, cfg: Config, options: Values) -> Loaded:
-    """A run folder stands for its newest state."""
+    """A run folder stands for its final/, or else its newest checkpoint."""
     if run_file.is_run(path):
         path = newest_state(path)
         cfg = replace(cfg, model=str(path))

@@ -256,7 +256,7 @@ def _falls_straight(cfg: Config) -> bool:
 
 
 def _images(task: Any, rollouts: list[Rollout]) -> dict[str, list[Tensor]]:
-    return task.data.images([rollout.row for rollout in rollouts])
+    return task.images([rollout.row for rollout in rollouts])
 
 
 def _share_of(batch: Batch, ranks: Ranks) -> Batch:

@@ -192,14 +192,14 @@ def test_the_probe_names_the_objective_and_sees_tied_fractions():
         assert flags in str(verdict)
 
 
-def test_the_probe_sees_lone_groups_coupled_rows_and_a_wrong_result():
+def test_the_probe_sees_lone_groups_pooled_rows_and_a_wrong_result():
     def lone(t):
         alone = torch.bincount(t["group"])[t["group"]] == 1
         return {"advantages": planted.step(t)["advantages"].where(~alone, t["rewards"] / 1.0001)}
 
     assert ids(probe(lone), "convention") == {"lone_group=reward"}
     pooled = probe(lambda t: {"loss": -(t["logps"] * t["completion_mask"]).mean().exp() * t["advantages"][0]})
-    assert ids(pooled, "bug") == {"rows=coupled"}
+    assert ids(pooled, "bug") == {"rows=pooled"}
     with pytest.raises(UserError, match="must return a dict"):
         probe(lambda t: t["logps"].sum())
 

@@ -169,12 +169,12 @@ def test_the_probe_sees_a_gradient_on_padding_that_leaves_the_loss_alone():
     assert ids(probe(step)) == {"logps_grad=padding"}
 
 
-def test_a_weight_that_follows_other_completions_couples_them():
+def test_a_weight_that_follows_other_completions_fails():
     def step(t):
         weight = 1 + (t["logps"].mean() - t["old_logps"].mean()).detach()
         return {"loss": weight * token_mean(ppo(t), t)}
 
-    assert "rows=coupled" in ids(probe(step), "bug")
+    assert not probe(step).ok
 
 
 def test_a_recorded_nan_is_named_in_a_tied_group_and_refused_elsewhere():

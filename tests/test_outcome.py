@@ -11,6 +11,7 @@ import torch
 from plaingrpo import UserError
 from plaingrpo.checkpoints.model_folders import newest_state
 from plaingrpo.command import read_flags
+from plaingrpo.diff.__main__ import main as diff_command
 from plaingrpo.grpo import Config
 from plaingrpo.journal import load_checkpoint
 from plaingrpo.models import load
@@ -147,6 +148,12 @@ def test_the_best_checkpoint_is_kept_and_becomes_final(peaking, capsys, options,
         helpers.close(load("out/adapter", "float64").model.state_dict(), saved, 0)
     else:
         assert_final_is(step, [f"checkpoint-{step}", "checkpoint-6"])
+
+
+def test_diff_does_not_take_the_best_model_for_the_last(peaking):
+    run(peaking)
+    run(peaking, load_best_model_at_end=False, metric_for_best_model=None, output_dir="plain")
+    assert diff_command(["out", "plain"]) == 0
 
 
 def test_the_best_checkpoint_outlives_a_resume(peaking):

@@ -79,6 +79,18 @@ def _first(is_so: Tensor) -> str:
     return f"completion {int(is_so.byte().argmax())}"
 
 
+def pooled_gradient(step: Step) -> Finding | None:
+    """If log-probs are summed over the whole batch before the ratio is taken, all get one gradient."""
+    gradient = step.actual("logps_grad")[step.mask]
+    A = step.trained_on(step.reference)[0].expand_as(step.mask)[step.mask]
+    if not gradient.any() or not A.min() < 0 < A.max():
+        return None
+    if gradient.max() - gradient.min() > 8 * step.error * gradient.abs().max():
+        return None
+    text = "every token has the same gradient, whatever its advantage: is the batch summed too early?"
+    return Finding("rows=pooled", BUG, text, 1.0)
+
+
 def nan_from_ties(trace: Trace) -> Outcome | None:
     """If the first array of results that has a NaN has it in tied groups alone."""
     stage = first_nan(trace, ("advantages", "logps_grad"))

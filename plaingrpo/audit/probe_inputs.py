@@ -96,13 +96,6 @@ def with_unscored(given: Trace, completions: int) -> Trace:
     return given | {"rewards": rewards}
 
 
-def with_one_moved(given: Trace, completion: int) -> Trace:
-    """One completion has other log-probs."""
-    logps = given["logps"].clone()
-    logps[completion] -= 0.3
-    return given | {"logps": logps}
-
-
 def sample_trace() -> Trace:
     """A trace to try the kit on. Its trainer has one convention of its own, and one bug."""
     given = inputs()

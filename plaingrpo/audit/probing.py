@@ -12,7 +12,6 @@ from plaingrpo.audit import cautions, words
 from plaingrpo.audit import probe_inputs as cases
 from plaingrpo.audit.catalogue import BUG, Slots
 from plaingrpo.audit.compare import UNEXPLAINED, compare_results
-from plaingrpo.audit.figures import share
 from plaingrpo.audit.plain_bugs import padding_outcomes, tied_group_gives_nan
 from plaingrpo.audit.request import Request, make_step, read_request
 from plaingrpo.audit.search_space import choices
@@ -21,9 +20,6 @@ from plaingrpo.audit.verdict import Finding, Outcome, Verdict, conclude, differs
 from plaingrpo.console import excerpt
 
 _Function = Callable[[Tensors], Mapping[str, Any] | None]
-
-_NOTICEABLE_COUPLING = 1e-4  # as a share of the gradient
-_MOVED_COMPLETION = 1
 
 
 def probe(step: _Function, **options: Any) -> Verdict:
@@ -98,7 +94,6 @@ class _Probe:
         self._try_ties()
         self._try_lone_group(given)
         self._try_unscored(given)
-        self._try_coupling(given)
 
         warnings = [*cautions.of_the_objective(self._step, self._request, self._objective), *self._warnings]
         return conclude(self._outcomes, self._request.accepted, warnings)
@@ -204,18 +199,3 @@ class _Probe:
             self._warnings.append(f"{case} spoils its whole group, so no reward may be None.")
         else:
             self._compare(trace, case, choices("unscored"))
-
-    def _try_coupling(self, given: Trace) -> None:
-        """One completion's log-probs must not change the gradient of another."""
-        if "logps_grad" not in self._step.trace:
-            return
-        trace = self._further_trace(cases.with_one_moved(given, _MOVED_COMPLETION), "a second set of logps")
-        if not trace:
-            return
-        change = trace["logps_grad"] - self._step.trace["logps_grad"]
-        change[_MOVED_COMPLETION] = 0
-        size = share(change, self._step.trace["logps_grad"])
-        if change.any() and size > _NOTICEABLE_COUPLING:
-            text = "one completion's log-probs change other completions' gradients"
-            finding = Finding("rows=coupled", BUG, text, size)
-            self._outcomes.append(differs("logps_grad", finding, "differs when another completion moves"))

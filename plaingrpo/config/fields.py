@@ -267,7 +267,7 @@ class Fields:
     compute_metrics: str | None = _eval(None, "file.py:function that returns more metrics", free=True)
     batch_eval_metrics: bool = _eval(False, "call compute_metrics on each batch, to save memory", free=True)
     load_best_model_at_end: bool = _eval(False, "make final/ of the best checkpoint", serves=None)
-    metric_for_best_model: str = _best("reward", "the evaluation metric that chooses it")
+    metric_for_best_model: str | None = _best(None, "the evaluation metric that decides; by default reward")
     greater_is_better: bool | None = _best(None, "by default true, unless the metric's name ends in loss")
 
     output_dir: str | None = _folder(None, "the run folder; by default a fresh one under runs/")

@@ -95,7 +95,9 @@ class Run:
             return read_groups(self._index.groups(done) if self.is_ours else self._groups[done])
 
     def final_weights(self) -> Weights:
-        """Empty for a run of ours that is under way, and still has the final/ of an earlier end."""
+        """Empty where final/ need not be the last update's: it is the best one's, or from an earlier end."""
+        if self.config.get("load_best_model_at_end"):
+            return {}
         may_go_on = self.is_ours and self.last != self.config["max_steps"]
         if may_go_on and newest_state(self.folder).name != "final":
             return {}

@@ -39,9 +39,8 @@ def table(
     header: Sequence[str], lines: Sequence[Sequence[object]], text_width: int, number_width: int = 12
 ) -> None:
     """The first column is a running number, the second text, and the rest numbers."""
-    room = number_width - 1  # after a space
     for first, text, *numbers in [header, *lines]:
-        cells = "".join(" " + _cell(number, room).rjust(room) for number in numbers)
+        cells = "".join(" " + _cell(number).rjust(number_width - 1) for number in numbers)
         say(f"{_INDENT}{first!s:>3} {excerpt(str(text), text_width):{text_width}}{cells}")
 
 
@@ -62,10 +61,7 @@ def token_table(chat: Chat, batch: Batch, completions: list[int], shown: Tensors
     table(["i", "token", *shown], lines, _TOKEN_WIDTH)
 
 
-def _cell(value: object, width: int) -> str:
+def _cell(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
-    if not isinstance(value, float):
-        return str(value)
-    text = f"{value:z.4g}"  # z writes -0 as 0
-    return text if len(text) <= width else f"{value:.2g}"
+    return f"{value:z.4g}" if isinstance(value, float) else str(value)  # z writes -0 as 0

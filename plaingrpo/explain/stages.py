@@ -219,7 +219,7 @@ def _show_loss(step: _Step, total: float) -> None:
     step.show_tokens(columns)
 
     text = (
-        "The weights have not moved since sampling, so the ratio is 1, nothing is clipped, and any KL is 0."
+        "The weights have not moved yet. So the ratio to π_old is 1, which is never clipped, and any KL is 0."
     )
     stage("8. Ratio, clipping and KL", "grpo.py: grpo_loss", text)
     for number in (2, 3, 4) if cfg.beta else (2, 3):

@@ -88,7 +88,8 @@ class DecodingTwin(FastTransformer):
 
 def for_decoding_in_place(model: Transformer) -> Transformer:
     """A twin that copies no weights, where memory matters more than time."""
-    return DecodingTwin(model, {}) if uses_twins(model) else model
+    has_twins = isinstance(model, FastTransformer) and model.uses_twins()
+    return DecodingTwin(model, {}) if has_twins else model
 
 
 class _FastBlock(_Block):
@@ -145,7 +146,3 @@ def switch_twins(model: Transformer, wanted: bool) -> None:
         model.wants_twins = wanted
     elif wanted:
         _say_why_plain(edited_definition() or "the model is a plain one, not one from `load`")
-
-
-def uses_twins(model: Transformer) -> bool:
-    return isinstance(model, FastTransformer) and model.uses_twins()

@@ -42,7 +42,8 @@ def verdict(changes: list[float]) -> str:
 
 def best_metric(run: Json) -> str:
     """The name, in a record, of --metric_for_best_model."""
-    return "eval_" + run["metric_for_best_model"].removeprefix("eval_")
+    name = run["metric_for_best_model"] or "reward"
+    return "eval_" + name.removeprefix("eval_")
 
 
 def best_step(folder: Path) -> int | None:

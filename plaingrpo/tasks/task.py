@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
 
+from torch import Tensor
+
 from plaingrpo import Json, rewards
 from plaingrpo.chat.chat import Chat
 from plaingrpo.chat.messages import Messages
@@ -112,6 +114,10 @@ class Task:
         if is_chat:
             self._omissions.check(chat.template, after_any_reply(turn.replies))
         return turn.prompt_ids + turn.ids + chat.bridge(turn.ids[-1], turn.replies, is_chat)
+
+    def images(self, rows: list[int]) -> dict[str, list[Tensor]]:
+        """The image arguments of `sample` and `log_probs` for these rows: none, if they have no images."""
+        return self.data.images(rows)
 
     def scores(self, rollouts: list[Rollout], trainer_state: Any = None) -> list[dict[str, float | None]]:
         """Call the reward functions. Returns each one's score for each rollout."""
