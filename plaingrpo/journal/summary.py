@@ -106,7 +106,7 @@ def outlook(record: Json, group_size: int) -> str:
         text += f", and {record.get(prefix + 'frac_reward_zero_std', 0):.0%} of the groups tie"
     if cut_off < _MOST:
         return f"{text}."
-    return f"Note: {text}. A model can learn to be brief. If it needs room, raise --max_completion_length."
+    return f"{text}.\nNote: most answers are cut off. If they need room, raise --max_completion_length."
 
 
 # ---------------------------------------------------------------------------- at the end
