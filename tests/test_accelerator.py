@@ -162,13 +162,15 @@ def test_plain_attention_asks_for_no_shared_heads_beside_a_mask(monkeypatch):
     attend = torch.nn.functional.scaled_dot_product_attention
     heads = []
 
-    def spy(q, k, v, mask):
+    def spy(q, k, v, mask, **options):
         heads.append((q.shape[1], k.shape[1], v.shape[1]))
-        return attend(q, k, v, mask)
+        return attend(q, k, v, mask, **options)
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
     transformer(num_attention_heads=4, num_key_value_heads=2)(torch.tensor([[1, 2, 3]]))
     assert set(heads) == {(4, 4, 4)}
+    transformer(num_attention_heads=4, num_key_value_heads=2)(torch.tensor([[1]]))
+    assert heads[-1] == (4, 2, 2)  # a single token has no square, and a copy of the cache would cost time
 
 
 def test_a_macs_gpu_needs_the_torch_that_multiplies_rightly(monkeypatch):

@@ -15,7 +15,7 @@ from plaingrpo.model import Transformer, _Attention, _Block
 DIGESTS = {
     "model.Transformer": "6a2b78c8f4e0",
     "model._Block": "f977243f0de3",
-    "model._Attention": "2bb6a15b7b42",
+    "model._Attention": "d33be2978ad0",
     "model._MLP": "8e5fb3bcda89",
     "model._angles": "81e81e6ba33f",
     "model.sequences": "d1538790559a",
