@@ -284,6 +284,11 @@ def require_posix():
         raise SkipTest("it needs POSIX: signals, fork or a shell")
 
 
+def require_fsdp():
+    if torch.__version__ < "2.8":
+        raise SkipTest("--fsdp refuses an older torch")
+
+
 def start(target, *arguments, **environment):
     """A new process, forked from one that has imported torch already."""
     require_posix()
@@ -316,8 +321,6 @@ def start_ranks(n, target, *arguments):
 
 def run_on_ranks(n, options, **changes):
     options = {"output_dir": f"run{next(_names)}"} | options | changes
-    if options.get("fsdp") and torch.__version__ < "2.8":
-        raise SkipTest("--fsdp refuses an older torch")
     assert [finish(process) for process in start_ranks(n, run, options)] == [0] * n
     return Folder(options["output_dir"])
 

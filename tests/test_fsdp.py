@@ -20,8 +20,8 @@ import helpers
 from helpers import close, finish, flags, run, run_on_ranks, start_ranks
 
 helpers.require_posix()
+helpers.require_fsdp()
 
-pytestmark = pytest.mark.skipif(torch.__version__ < "2.8", reason="--fsdp refuses an older torch")
 slow = pytest.mark.slow
 
 

@@ -165,6 +165,8 @@ def test_the_best_checkpoint_outlives_a_resume(peaking):
 @pytest.mark.slow
 @pytest.mark.parametrize("fsdp", [False, True])
 def test_the_best_checkpoint_on_two_ranks(peaking, fsdp):
+    if fsdp:
+        helpers.require_fsdp()
     helpers.run_on_ranks(2, peaking, fsdp=fsdp, per_device_train_batch_size=4)
     assert_final_is(2, ["checkpoint-2", "checkpoint-6"])
 

@@ -22,6 +22,11 @@ def test_trl_has_one_finding_which_is_the_dropout_of_a_models_config():
     assert "not checked" not in str(card)
 
 
+def test_dropout_in_the_sampler_is_not_taken_for_a_temperature():
+    card = Card(partial(train, seed=119), "qwen2", loss_type="dapo")  # whose draws look like that
+    assert {finding.id for finding in card.failures("dropout")} == {"logps=dropout"}
+
+
 @pytest.mark.parametrize(
     ("fault", "scenario", "name"),
     [
